@@ -11,12 +11,9 @@ from ..settings import one_of, require
 from ..train import muon
 from ..train.config import TrainRecipe
 from ..train.hardware import GPUS
+from ..train.memory import GIB, Layout, Parts, best_micro_batch, memory_by_part, total, usable_bytes
 from ..train.passes import micro_batch_rows
-from .memory import Layout, Parts, memory_by_part, total
 
-GIB = 2**30
-#: Not for tensors: the CUDA context and NCCL's buffers, and the share that the allocator loses to fragments.
-RESERVED_GIB, FRAGMENTED = 3.0, 0.05
 #: Bytes a second into one GPU from other nodes: a 400 Gb/s link for each.
 NETWORK = 50e9
 
@@ -88,7 +85,7 @@ def _how_to_fit(layout: Layout, usable: float) -> str:
     changes: dict[str, Any] = {}
     for remedy in _remedies(layout):
         changes |= remedy
-        layout = replace(layout, recipe=replace(layout.recipe, train=replace(layout.recipe.train, **changes)))
+        layout = layout.changed(**changes)
         settings = " ".join(f"train.{key}={str(value).lower()}" for key, value in changes.items())
         settings = settings.replace("=none", "=null")
         if total(memory_by_part(layout)) <= usable:
@@ -106,10 +103,13 @@ def make_plan(recipe: TrainRecipe, gpus: int, gpu: str, mfu: float) -> Plan:
     layout, train = Layout(recipe, gpus), recipe.train
     require(gpus % layout.shards == 0, f"train.shard_size ({layout.shards}) must divide the number of GPUs ({gpus})")
     flops, speed = flops_per_token(recipe.model, recipe.data.seq_len).total, mfu * GPUS[gpu].tflops * 1e12
-    passes, rows = micro_batch_rows(train, gpus)
+    usable = usable_bytes(GPUS[gpu].gib * GIB)
+    if train.micro_batch_size == "auto":
+        layout = layout.changed(micro_batch_size=best_micro_batch(layout, usable))
+    passes, rows = micro_batch_rows(layout.recipe.train, gpus)
     muon_seconds = _muon_seconds(layout, speed)
     step_seconds = passes * rows * recipe.data.seq_len * flops / speed + muon_seconds
-    memory, usable = memory_by_part(layout), (GPUS[gpu].gib - RESERVED_GIB) * (1 - FRAGMENTED) * GIB
+    memory = memory_by_part(layout)
     communication, fits = _communication(layout), total(memory) <= usable
 
     advice = [] if fits else [_how_to_fit(layout, usable)]

@@ -27,7 +27,7 @@ _NAMING = ("run.name", "run.dir", "run.seed")
 #: These may change a run's speed, but not what it computes.
 _INCIDENTAL = (
     *("launch.", "log.", "checkpoint.", "train.stop_at", "train.timeout_minutes", "train.micro_batch_size"),
-    *("train.compile", "train.recompute", "train.shard_size", "train.reshard"),
+    *("train.kernels", "train.compile", "train.recompute", "train.shard_size", "train.reshard"),
 )
 _SHELL_TEXT = ("launch.setup", "launch.options")
 

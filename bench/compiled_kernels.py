@@ -14,11 +14,11 @@ import torch
 import triton
 from measure import show
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from ncp.kernels import codes_triton, cross_entropy_triton, mix_triton, pool_triton
+from ncp.kernels import codes_triton, cross_entropy_triton, pool_triton
+from ncp.kernels.routes import by_triton
 
 TOKENS, WIDTH, CHUNK, VOCAB, PADDED = 8192, 4096, 4, 100_278, 100_288
 
@@ -30,8 +30,6 @@ class Compiled(NamedTuple):
     #: Whether the states are read with 16-byte loads, and never value by value.
     wide_loads: bool
     tensor_cores: bool
-    #: Bytes of all the tensors that the launch is given, over the least that must move; None if not traffic-bound.
-    traffic: float | None
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -42,49 +40,39 @@ def _floats(*shape: int) -> Tensor:
     return _empty(*shape, dtype=torch.float32)
 
 
-def _states(count: int, rate: int = 1) -> tuple[Tensor, ...]:
-    return tuple(_empty(1, TOKENS // rate, WIDTH) for _ in range(count))
+def _states(count: int, rate: int = 1) -> list[Tensor]:
+    return [_empty(1, TOKENS // rate, WIDTH) for _ in range(count)]
 
 
-def _launches() -> Iterator[tuple[str, float | None, Callable[[], object]]]:
-    """A name, the token states that must move, and the launch."""
-    (x, out), (pooled, grad), vector = _states(2), _states(2, CHUNK), _floats(WIDTH)
-    rstd, offset = _floats(1, TOKENS // CHUNK, 1), _floats(1, TOKENS)
-    for n in 2, 17:
-        weights = _floats(1, TOKENS, n)
-        yield f"mix {n} states", n + 1, partial(mix_triton.forward, _states(n), weights, out, 1, *[None] * 4)
-        yield f"mix {n} states, backward", n + 1, partial(mix_triton.backward, x, _states(n), weights, 1)
-    mean = _floats(1, TOKENS, 16)
-    yield "moments of 16 states", 16, lambda: mix_triton.moments(_states(16), mean, mean, 1e-6)
-    for kind, n, rate in ("token", 16, 1), ("concept", 8, CHUNK), ("forecast", 1, CHUNK):
-        sources, weights, held = _states(n, rate), _floats(1, TOKENS, n), n / rate
-        name, moments = f"{n} {kind} states", _floats(2, 1, TOKENS // rate, n)
-        gathering: Any = (
-            _states(16),
-            _floats(1, TOKENS, 16, n),
-            _floats(16, WIDTH),
-            list(_states(n, rate)),
-            rate,
-            *moments,
-        )
-        yield (
-            f"read {name}",
-            held + 2,
-            partial(mix_triton.forward, sources, weights, out, rate, x, offset, vector, vector),
-        )
-        yield (
-            f"read {name}, backward",
-            held + 1,
-            partial(mix_triton.backward, x, sources, weights, rate, offset, vector),
-        )
-        yield f"gather for {name}", 16 + 2 * held, partial(mix_triton.gather, sources, *gathering)
-    yield "pooling", 1.25, lambda: pool_triton.forward(x, pooled, rstd, CHUNK, 1e-6)
-    yield "pooling, backward", 1.5, lambda: pool_triton.backward(grad, pooled, rstd, out, CHUNK)
+def _route(count: int, rate: int, within: bool, normalised: bool) -> None:
+    x, sources, weights = _states(1)[0], _states(count, rate), _floats(1, TOKENS, count)
+    first, second = _empty(count, WIDTH), _empty(count, count)
+    moments = _floats(count, 2, 1, TOKENS // rate, 1) if normalised else None
+    scale: Any = None if within else _floats(WIDTH)
+    by_triton.route(x, sources, moments, rate, first, second, None, True, scale, scale, x, weights, weights)
+    grads = x, first, _empty(count + 1, count), _floats(2, WIDTH)
+    by_triton.route_backward(x, x, x, sources, moments, rate, weights, weights, first, second, True, scale, *grads)
+    if moments is not None:
+        by_triton.route_moments(sources, 1e-6, moments)
+    if not within:
+        out = _empty(count, 1, TOKENS // rate, WIDTH)
+        by_triton.route_gather(_states(16), _floats(1, TOKENS, 16, count), _floats(16, WIDTH), rate, out)
+
+
+def _launches() -> Iterator[tuple[str, Callable[[], object]]]:
+    for count in 2, 17:
+        yield "within a stack", partial(_route, count, 1, True, False)
+    yield "token states", partial(_route, 16, 1, False, True)
+    yield "concept states", partial(_route, 8, CHUNK, False, True)
+    yield "pooled states", partial(_route, 15, 1, False, False)
+    (x, out), (pooled, grad), rstd = _states(2), _states(2, CHUNK), _floats(1, TOKENS // CHUNK, 1)
+    yield "pooling", lambda: pool_triton.forward(x, pooled, rstd, CHUNK, 1e-6)
+    yield "pooling", lambda: pool_triton.backward(grad, pooled, rstd, out, CHUNK)
     books, codes, distances = _empty(32, 128, 128), _empty(2048, 32, dtype=torch.int64), _floats(2048, 32)
-    yield "nearest code", None, lambda: codes_triton.search(pooled[0], books, codes, distances)
-    yield "nearest code, backward", None, lambda: codes_triton.backward(distances, pooled[0], books, codes)
+    yield "nearest code", lambda: codes_triton.search(pooled[0], books, codes, distances)
+    yield "nearest code", lambda: codes_triton.backward(distances, pooled[0], books, codes)
     rows = _empty(2048, PADDED), _empty(2048, dtype=torch.int64), _floats(2048), _floats(2048)
-    yield "output loss", None, lambda: cross_entropy_triton.launch(*rows, VOCAB, 1e-5)
+    yield "output loss", lambda: cross_entropy_triton.launch(*rows, VOCAB, 1e-5)
 
 
 def _resources(cubin: bytes) -> tuple[int, int]:
@@ -98,37 +86,36 @@ def _resources(cubin: bytes) -> tuple[int, int]:
 
 
 def compile_all(capability: int) -> Iterator[Compiled]:
-    """Goes through the real launchers, with a driver that only names the target."""
+    """Each variant once. It goes through the real launchers, with a driver that only names the target."""
     driver = SimpleNamespace(
         get_current_device=lambda: capability,  # kernels are cached by device
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    launched: list[tuple[Any, Any]] = []
+    launched: list[Any] = []
+    seen = set()
     run = JITFunction.run
 
     def compile_only(kernel: Any, *args: Any, **options: Any) -> None:
-        launched.append((run(kernel, *args, **options | {"warmup": True}), args))
+        launched.append(run(kernel, *args, **options | {"warmup": True}))
 
     with patch.object(JITFunction, "run", compile_only), patch.object(triton.runtime.driver, "_active", driver):
-        for name, states, launch in _launches():
+        for use, launch in _launches():
             launch()
-            kernel, args = launched.pop()
-            ptx = kernel.asm["ptx"]
-            wide = re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg", ptx) is not None
-            narrow = len(re.findall(r"ld\.global\S*\.[bu]16", ptx)) > 1  # the loss reads its target's logit alone
-            moved = sum(each.nbytes for each in tree_leaves(args) if isinstance(each, Tensor))
-            traffic = states and moved / (states * TOKENS * WIDTH * 2)
-            yield Compiled(name, *_resources(kernel.asm["cubin"]), wide and not narrow, "mma" in ptx, traffic)
+            for kernel in (each for each in launched if each.hash not in seen):
+                seen.add(kernel.hash)
+                ptx = kernel.asm["ptx"]
+                wide = re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg", ptx) is not None
+                # The loss reads its target's logit alone, and a router its small second matrix.
+                narrow = len(re.findall(r"ld\.global\S*\.[bu]16", ptx)) > (24 if "weigh" in kernel.name else 1)
+                resources = _resources(kernel.asm["cubin"])
+                yield Compiled(f"{kernel.name}: {use}", *resources, wide and not narrow, "mma" in ptx)
 
 
 def main() -> None:
-    columns = ("kernel", "registers", "spilled bytes", "16-byte loads", "tensor cores", "bytes moved / least")
+    columns = ("kernel", "registers", "spilled bytes", "16-byte loads", "tensor cores")
     for capability in 80, 90:
-        rows = [
-            [name, str(registers), str(spilled), str(wide), str(cores), f"{traffic:.3f}" if traffic else ""]
-            for name, registers, spilled, wide, cores, traffic in compile_all(capability)
-        ]
+        rows = [list(map(str, each)) for each in compile_all(capability)]
         show(f"sm_{capability}, bf16, Triton {triton.__version__}", columns, rows)
 
 

@@ -14,27 +14,27 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
+from threading import Semaphore
 
 HERE = Path(__file__).resolve().parent
 #: Stages run in turn, and the parts of a stage side by side, each for at most so many seconds.
 #: The first stage mostly waits for compilers, and fills their caches. Timed parts have the GPU to themselves.
 STAGES = [
-    {
-        "kernels": 180,
-        "training": 200,
-        "tasks": 200,
-        "ranks": 200,
-        "memory": 200,
-        "warm-routes": 180,
-        "warm-blocks": 180,
-    },
-    {"step": 170},
+    dict.fromkeys(["training", "selective", "full", "kernels", "tasks", "ranks", "memory"], 270)
+    | dict.fromkeys(["warm-prototype", "warm-8.9b", "warm-190m", "warm-peers"], 270),
+    {"190m": 90},
+    {"step": 120},
     {"kernel-speed": 80},
-    {"peers": 200},
+    {"peers": 90},
 ]
-GPU_SECONDS = 510
-#: A row is [part, what, result, verdict]; the verdicts are ok, missed (a speed target), skipped and FAILED.
+#: These need up to 16 GiB each, and take turns on a card that cannot hold them all.
+LARGE_PARTS, LARGE_CARD_GIB = ("kernels", "warm-prototype", "warm-8.9b", "warm-190m", "warm-peers"), 75
+#: In all, on a large card with 16 CPU cores. Fewer cores compile more slowly, and get more time.
+GPU_SECONDS = 540
+#: A row is [part, what, result, verdict]; the verdicts are ok, missed (a target), measured (it has none here),
+#: skipped and FAILED.
 Row = list[str]
 
 
@@ -44,6 +44,7 @@ def run_part(name: str, command: Sequence[str], seconds: float, logs: Path, envi
         return [[name, "", "no time was left", "skipped"]]
     log, rows_file = logs / f"{name}.log", logs / f"{name}.jsonl"
     rows_file.write_text("")
+    started = time.monotonic()
     with log.open("w") as output:
         part = subprocess.Popen([*command, str(rows_file)], stdout=output, stderr=output, env=environment)
         try:
@@ -57,7 +58,7 @@ def run_part(name: str, command: Sequence[str], seconds: float, logs: Path, envi
                 part.kill()
                 part.wait()
     rows = [[name, *json.loads(line)] for line in rows_file.read_text().splitlines()]
-    print(f"{name}: {failure or 'done'}", file=sys.stderr, flush=True)
+    print(f"{name}: {failure or f'done in {time.monotonic() - started:.0f} s'}", file=sys.stderr, flush=True)
     return [*rows, [name, "", f"{failure}; see {log}", "FAILED"]] if failure else rows
 
 
@@ -75,24 +76,27 @@ def main() -> None:
     options = parser.parse_args()
     options.logs.mkdir(parents=True, exist_ok=True)
     started, rows = time.monotonic(), []
-    probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    on_gpu = int(subprocess.run(probe, stdout=subprocess.PIPE, check=True).stdout) > 0
-    # A few CPU cores compile slowly, and have no lent time to keep to.
-    patience, side_by_side = (1, len(STAGES[0])) if on_gpu else (6, 2)
+    size = "torch.cuda.get_device_properties().total_memory / 2**30 if torch.cuda.is_available() else 0"
+    probe = [sys.executable, "-c", f"import torch; print({size})"]
+    gib, cores = float(subprocess.run(probe, stdout=subprocess.PIPE, check=True).stdout), os.cpu_count() or 1
+    large_turns = Semaphore(len(LARGE_PARTS) if gib >= LARGE_CARD_GIB else 1)
+    patience = max(16 / cores, 1 if gib >= LARGE_CARD_GIB else 2)
 
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "ncp").symlink_to(HERE.parent)  # so that this checkout need not be installed
         paths = os.pathsep.join(filter(None, [scratch, os.environ.get("PYTHONPATH")]))
         environment = {**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+        environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(cores, 4)))  # for each of many parts
 
         def run(name: str, limit: int) -> list[Row]:
-            left = patience * GPU_SECONDS - (time.monotonic() - started)
-            command = [sys.executable, str(HERE / "gpu_parts.py"), name]
-            return run_part(name, command, min(patience * limit, left), options.logs, environment)
+            with large_turns if name in LARGE_PARTS else nullcontext():
+                left = patience * GPU_SECONDS - (time.monotonic() - started)
+                command = [sys.executable, str(HERE / "gpu_parts.py"), name]
+                return run_part(name, command, min(patience * limit, left), options.logs, environment)
 
         for stage in STAGES:
             chosen = {name: limit for name, limit in stage.items() if name in (options.only or stage)}
-            with ThreadPoolExecutor(side_by_side) as pool:
+            with ThreadPoolExecutor(cores) as pool:
                 rows += [row for found in pool.map(run, chosen, chosen.values()) for row in found]
 
     summary = f"{table(rows)}\n\n{time.monotonic() - started:.0f} s. Each part's log is in {options.logs}.\n"

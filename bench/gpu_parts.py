@@ -6,7 +6,7 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,22 +16,29 @@ import kernel_speed
 import planned_memory
 import step_speed
 import torch
+import train_speed
 from gpu_runs import Check, verdict
-from measure import device_name, this_device
+from measure import device_name, gpu_gib, this_device
 from step_speed import Figures, Shape
 
+from ncp.data.config import DataConfig
 from ncp.kernels.attention import attention_backend
 from ncp.kernels.backend import uses_triton
 from ncp.kernels.check import TOLERANCE, Case, Sizes, cases, largest_error
+from ncp.train.config import TrainRecipe
 
 DEVICE, DTYPE = this_device()
 ON_GPU = DEVICE.type == "cuda"
 SMALL = replace(step_speed.LAPTOP, model=gpu_runs.MODEL, length=64)
-SHAPES = [step_speed.PROTOTYPE, step_speed.RELEASED] if ON_GPU else [SMALL]
+WHOLE = [step_speed.PROTOTYPE, step_speed.RELEASED]
+SHAPES = [each.within(gpu_gib()) for each in WHOLE] if ON_GPU else [SMALL]
+PEERS = "transformers Olmo3", "OLMo-core"
+#: The targets are an H100's.
+HAS_TARGETS = ON_GPU and "H100" in device_name(DEVICE)
 
 
 def _target(reached: bool) -> str:
-    return "ok" if reached else "missed" if ON_GPU else "skipped"
+    return "ok" if reached else "missed" if HAS_TARGETS else "measured"
 
 
 def kernels() -> Iterator[Check]:
@@ -53,30 +60,60 @@ def kernels() -> Iterator[Check]:
 def memory() -> Iterator[Check]:
     def check(name: str) -> tuple[str, str]:
         planned, measured = planned_memory.planned_and_measured(recipes[name])
-        return f"planned {planned / measured:.2f} of {measured / 2**20:,.0f} MiB", _target(
-            abs(planned / measured - 1) <= 0.1
-        )
+        close = abs(planned / measured - 1) <= 0.1
+        return f"planned {planned / measured:.2f} of {measured / 2**20:,.0f} MiB", "ok" if close else "missed"
 
     recipes = planned_memory.recipes(*((512, 1024) if ON_GPU else (64, 64)))
-    for name in "NCP", "selective recomputation":
-        yield name, partial(check, name)
+    yield "NCP", partial(check, "NCP")
 
 
-def _warm(compiled: bool) -> Iterator[Check]:
-    """Meets the kernels of the timed shapes in little memory: all routes on short rows, or a few whole blocks."""
-    for shape in SHAPES if ON_GPU else ():
-        if compiled:
-            shape = shape.at_depth(2, 2, 1)
-            model = replace(shape.model, full_attention_every=2)
-        else:
-            shape, model = replace(shape, batch=1, length=64), replace(shape.model, ffn_width=64, vocab_size=64)
+def _warm_shape(index: int) -> Iterator[Check]:
+    """Fills the compilers' caches in little memory, with a block of each kind."""
+    if ON_GPU:
+        shape = SHAPES[index].at_depth(1, 1, 2)
         tokens = torch.zeros(shape.batch, shape.length, dtype=torch.int64, device=DEVICE)
-        contenders.ours(model, tokens, DTYPE, compiled).step()
+        contenders.ours(replace(shape.model, full_attention_every=2), tokens, DTYPE, compiled=True).step()
     yield from ()
 
 
+def _recipe() -> TrainRecipe:
+    if not ON_GPU:
+        return replace(train_speed.SMALL, model=gpu_runs.MODEL, data=DataConfig(seq_len=32))
+    return train_speed.changed(train_speed.NCP_190M, micro_batch_size=16 if gpu_gib() > 30 else 8)
+
+
+def _warm_recipe() -> Iterator[Check]:
+    if ON_GPU:
+        shallow = replace(_recipe().model, encoder_layers=2, concept_layers=1, decoder_layers=1)
+        train_speed.before_each_step(replace(_recipe(), model=shallow), 1, lambda: None)
+    yield from ()
+
+
+def _warm_peers() -> Iterator[Check]:
+    if ON_GPU:
+        list(step_speed.race(_peers_shape().at_depth(1, 1, 1), ["plain", *PEERS], compiled=True, rounds=1))
+    yield from ()
+
+
+def recipe() -> Iterator[Check]:
+    def check() -> tuple[str, str]:
+        ours, theirs = (train_speed.step_seconds(each) for each in (_recipe(), train_speed.plain(_recipe())))
+        found = (
+            f"{train_speed.figures(_recipe(), ours)}; plain {train_speed.figures(train_speed.plain(_recipe()), theirs)}"
+        )
+        return f"{ours / theirs:.2f}x (target 1.25x); {found}", _target(ours / theirs <= 1.25)
+
+    yield "NCP / plain, whole steps of ncp-190m", check
+
+
+@cache
+def _figures(shape_name: str, name: str) -> Figures | str:
+    shape = next(each for each in (*SHAPES, _peers_shape()) if each.name == shape_name)
+    return dict(step_speed.race(shape, [name], compiled=True, rounds=5))[name]
+
+
 def _raced(shape: Shape, name: str, rival: str, most: float) -> tuple[str, str]:
-    found = dict(step_speed.race(shape, [name, rival], compiled=True, rounds=5))
+    found = {each: _figures(shape.name, each) for each in (name, rival)}
     ours, theirs = found[name], found[rival]
     if not (isinstance(ours, Figures) and isinstance(theirs, Figures)):
         reasons = [f"{each}: {why}" for each, why in found.items() if isinstance(why, str)]
@@ -90,13 +127,18 @@ def _raced(shape: Shape, name: str, rival: str, most: float) -> tuple[str, str]:
 
 def step() -> Iterator[Check]:
     for shape in SHAPES:
-        yield f"NCP / plain, {shape.name}", partial(_raced, shape, "NCP", "plain", shape.target)
+        name = shape.name if shape in WHOLE else shape.describe()
+        yield f"NCP / plain, {name}", partial(_raced, shape, "NCP", "plain", shape.target)
+
+
+def _peers_shape() -> Shape:
+    """A size that they all fit."""
+    return replace(SHAPES[0], name="peers", batch=max(SHAPES[0].batch // 4, 1))
 
 
 def peers() -> Iterator[Check]:
-    shape = replace(SHAPES[0], batch=max(SHAPES[0].batch // 4, 1))  # a size that they all fit
-    for name, rival in ("plain", "transformers Olmo3"), ("plain", "OLMo-core"):
-        yield f"{name} / {rival}", partial(_raced, shape, name, rival, 1.0)
+    for rival in PEERS:
+        yield f"plain / {rival}", partial(_raced, _peers_shape(), "plain", rival, 1.0)
 
 
 def kernel_speeds() -> Iterator[Check]:
@@ -114,11 +156,16 @@ def main(part: str, rows_file: str) -> None:
         parts: dict[str, Callable[[], Iterator[Check]]] = {
             "kernels": kernels,
             "training": partial(gpu_runs.training, Path(scratch)),
+            "selective": partial(gpu_runs.recomputation, Path(scratch), "selective"),
+            "full": partial(gpu_runs.recomputation, Path(scratch), "full"),
             "tasks": partial(gpu_runs.tasks, Path(scratch)),
             "ranks": partial(gpu_runs.ranks, Path(scratch)),
             "memory": memory,
-            "warm-routes": partial(_warm, False),
-            "warm-blocks": partial(_warm, True),
+            "warm-prototype": partial(_warm_shape, 0),
+            "warm-8.9b": partial(_warm_shape, 1),
+            "warm-190m": _warm_recipe,
+            "warm-peers": _warm_peers,
+            "190m": recipe,
             "step": step,
             "kernel-speed": kernel_speeds,
             "peers": peers,

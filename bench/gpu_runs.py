@@ -80,10 +80,10 @@ def _never_waits(recipe: TrainRecipe) -> tuple[str, str]:
         return "needs a GPU", "skipped"
     train_on = Trainer.train_on
 
-    def watched(trainer: Trainer, batch: Any) -> Any:
+    def watched(trainer: Trainer, *arguments: Any) -> Any:
         torch.cuda.set_sync_debug_mode("error" if trainer.step else "default")
         try:
-            return train_on(trainer, batch)
+            return train_on(trainer, *arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
@@ -104,8 +104,17 @@ def training(scratch: Path) -> Iterator[Check]:
     yield "paused and resumed", resumed
     yield "against float32, eager", partial(_agree, _recipe(scratch, "exact", precision="float32"), whole, 0.05)
     yield "waits for the GPU within a step", partial(_never_waits, fast("watched", stop_at=4))
-    for kind in "selective", "full":
-        yield f"{kind} recomputation", partial(_agree, fast(kind, recompute=kind, stop_at=4), whole, 0.02)
+    yield "without FSDP", partial(_agree, fast("unsharded", reshard=False), whole, 0.02)
+
+
+def recomputation(scratch: Path, kind: str) -> Iterator[Check]:
+    _write_shard(scratch)
+    short = partial(_recipe, scratch, precision="bf16", stop_at=4)
+    train(reference := short("eager", kernels="torch"))
+    yield (
+        "compiled, against train.kernels=torch",
+        partial(_agree, short(kind, recompute=kind, compile=True), reference, 0.02),
+    )
 
 
 def tasks(scratch: Path) -> Iterator[Check]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,10 +10,9 @@ import torch.nn.functional as F
 from measure import Work, device_name, seconds, show, this_device
 from torch import Tensor
 
-from ncp.kernels import mix
 from ncp.kernels.codes import nearest_codes
 from ncp.kernels.pool import _pool_norm, _pool_norm_backward, pool_norm_definition, whole_chunks
-from ncp.kernels.routes import spread
+from ncp.kernels.routes import Routing, ops, spread
 
 CHUNK, EPS = 4, 1e-6
 
@@ -41,45 +41,71 @@ def _sum(sources: list[Tensor], weights: Tensor, rate: int) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
-def _dots(grad: Tensor, sources: list[Tensor], rate: int) -> Tensor:
-    return torch.stack([(grad.float() * spread(each, rate, grad.shape[1])).sum(-1) for each in sources], -1)
-
-
-def _reads(kind: str, rate: int, sizes: Sizes, random: Callable[..., Tensor]) -> Iterator[Kernel]:
+def _route(kind: str, count: int, rate: int, sizes: Sizes, random: Callable[..., Tensor]) -> Iterator[Kernel]:
+    """With its router. A route within a stack mixes its own input; the others add normalised sources to theirs."""
     tokens, width, readers = sizes
-    count = readers if rate == 1 else readers // 2
     sources = [random(1, tokens // rate, width) for _ in range(count)]
     grads = [random(1, tokens, width) for _ in range(readers)]
-    x, weights, offset = grads[0], random(1, tokens, count).float(), random(1, tokens).float()
-    scales, all_weights = random(readers, width).float(), random(1, tokens, readers, count).float()
-    scale, moment, held = scales[0], random(1, tokens // rate, count).float(), count / rate
+    within, held, grad = kind == "earlier", count / rate, grads[0]
+    x, scales = sources[-1] if within else grads[1], random(readers, width).float()
+    routing = Routing(x, random(count, width) * width**-0.5, random(count, count), None, True)
+    scale, moments = (None, None) if within else (scales[0], ops.route_moments(sources, EPS))
+    fused = partial(ops.route, x, sources, moments, rate, *routing[1:], scale, scale)
+    _, hidden, weights = fused()
 
-    def mixed() -> Tensor:
-        return _sum(sources, weights, rate) + offset[..., None]
+    def read() -> list[Tensor]:
+        return (
+            sources if moments is None else [(each - at[0]) * at[1] for each, at in zip(sources, moments, strict=True)]
+        )
+
+    def forward() -> Tensor:
+        total = _sum(read(), routing.weights(), rate)
+        return (total if scale is None else x + scale * total + scale).to(x.dtype)
+
+    def backward() -> tuple[Tensor, ...]:
+        inner = grad.float() if scale is None else grad * scale
+        dots = torch.stack([(inner * spread(each, rate, tokens)).sum(-1) for each in read()], -1)
+        by_logit = weights * (dots - (weights * dots).sum(-1, keepdim=True))
+        by_hidden = torch.ops.aten.gelu_backward(by_logit @ routing.second.float(), hidden).to(x.dtype)
+        results = by_hidden @ routing.first + (0 if within else grad), by_hidden[0].T @ x[0]
+        results += by_logit[0].T @ F.gelu(hidden[0]), by_logit.sum((0, 1))
+        return results if within else (*results, (grad * _sum(read(), weights, rate)).sum((0, 1)), grad.sum((0, 1)))
+
+    name, saved = f"route from {count} {kind} states", (hidden, weights, routing.first, routing.second)
+    yield Kernel(name, fused, forward, held + 2 - within)
+    yield Kernel(
+        f"{name}, backward",
+        partial(
+            ops.route_backward, grad, None if within else grad, x, sources, moments, rate, *saved, True, scale, True
+        ),
+        backward,
+        held + 3 - within,
+    )
+    if within:
+        summed = partial(ops.route_sum, sources, weights, grad)
+        yield Kernel(
+            f"gather from {count} readers", summed, lambda: (grad + _sum(sources, weights, 1)).to(x.dtype), held + 2
+        )
+        return
+    all_weights = random(1, tokens, readers, count).float()
 
     def gathered(j: int) -> Tensor:
         total = _sum([grad * each for grad, each in zip(grads, scales, strict=True)], all_weights[..., j], 1)
-        total = whole_chunks(F.pad(total[:, rate - 1 :], (0, 0, 0, rate - 1)), rate).sum(2)
-        return (total + moment[..., j, None] * sources[j] + moment[..., j, None]).to(x.dtype)
+        return whole_chunks(F.pad(total[:, rate - 1 :], (0, 0, 0, rate - 1)), rate).sum(2).to(x.dtype)
 
     yield Kernel(
-        f"read {count} {kind} states",
-        lambda: mix.mix(sources, weights, rate, x, offset, scale, scale),
-        lambda: (x + scale * mixed() + scale).to(x.dtype),
-        held + 2,
-    )
-    yield Kernel(
-        f"read {count} {kind} states, backward",
-        lambda: mix.mix_backward(x, sources, weights, rate, offset, scale),
-        lambda: (_dots(x * scale, sources, rate), (x * scale).sum(-1), (x * mixed()).sum((0, 1)), x.sum((0, 1))),
-        held + 1,
-    )
-    yield Kernel(
         f"gather for {count} {kind} states",
-        lambda: mix.gather(sources, grads, all_weights, scales, rate, moment, moment),
+        partial(ops.route_gather, grads, all_weights, scales, rate),
         lambda: [gathered(j) for j in range(count)],
-        readers + 2 * held,
+        readers + held,
     )
+    if rate == 1:
+        yield Kernel(
+            f"moments of {count} states",
+            partial(ops.route_moments, sources, EPS),
+            lambda: [torch.var_mean(each.float(), -1, correction=0) for each in sources],
+            held,
+        )
 
 
 def kernels(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Iterator[Kernel]:
@@ -87,29 +113,11 @@ def kernels(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Iterator[
         return torch.randn(shape, device=device, dtype=dtype)
 
     tokens, width, layers = sizes
-    x, history = random(1, tokens, width), [random(1, tokens, width) for _ in range(layers + 1)]
-    weights = random(1, tokens, layers + 1).float()
-    yield Kernel(
-        f"mix {layers + 1} states",
-        lambda: mix.mix(history, weights, 1, None, None, None, None),
-        lambda: _sum(history, weights, 1).to(dtype),
-        layers + 2,
-    )
-    yield Kernel(
-        f"mix {layers + 1} states, backward",
-        lambda: mix.mix_backward(x, history, weights, 1, None, None),
-        lambda: _dots(x, history, 1),
-        layers + 2,
-    )
-    yield Kernel(
-        f"moments of {layers} states",
-        lambda: mix.moments(history[1:], EPS),
-        lambda: [torch.var_mean(each.float(), -1, correction=0) for each in history[1:]],
-        layers,
-    )
-    yield from _reads("token", 1, sizes, random)
-    yield from _reads("concept", CHUNK, sizes, random)
+    yield from _route("earlier", layers + 1, 1, sizes, random)
+    yield from _route("token", layers, 1, sizes, random)
+    yield from _route("concept", layers // 2, CHUNK, sizes, random)
 
+    x = random(1, tokens, width)
     pooled, grad = random(1, tokens // CHUNK, width), random(1, tokens // CHUNK, width)
     rstd = random(1, tokens // CHUNK, 1).float()
 

@@ -28,6 +28,10 @@ def device_name(device: torch.device) -> str:
     return f"{name}, PyTorch {torch.__version__}"
 
 
+def gpu_gib() -> float:
+    return torch.cuda.get_device_properties().total_memory / 2**30
+
+
 def seconds(rivals: dict[str, Work], device: torch.device, rounds: int, repeats: int = 1) -> dict[str, float]:
     """Median times. Rivals take turns, so that a busy machine slows them all; the first round only warms up."""
     times: dict[str, list[float]] = {name: [] for name in rivals}

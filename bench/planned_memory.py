@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from measure import device_name, peak_bytes, show, this_device
 
-from ncp.analysis.memory import Layout, memory_by_part, total
 from ncp.data.config import DataConfig
 from ncp.data.corpus import Batch
 from ncp.model import ModelConfig
 from ncp.model.initial import InitialWeights
 from ncp.model.weights import build_empty
 from ncp.train.config import OptimConfig, TrainConfig, TrainRecipe
+from ncp.train.memory import Layout, memory_by_part, total
 from ncp.train.objective import LanguageModelling
 from ncp.train.optimizer import Optimizer
 from ncp.train.passes import accumulate_gradients, micro_batch_rows, split
@@ -26,7 +26,7 @@ def planned_and_measured(recipe: TrainRecipe) -> tuple[float, int]:
         passes, rows = micro_batch_rows(recipe.train, ranks.world)
         tokens = np.random.default_rng(0).integers(recipe.model.vocab, size=(passes * rows, recipe.data.seq_len))
         objective = LanguageModelling(recipe.model, recipe.loss)
-        batch = split(Batch(tokens, tokens[:, 0] * 0), passes, rows, objective, ranks)
+        batch = split(Batch(tokens, tokens[:, 0] * 0), passes, rows, objective)
 
         def start_and_step() -> None:
             model = build_empty(recipe.model)

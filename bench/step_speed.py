@@ -9,11 +9,14 @@ from functools import partial
 import contenders
 import torch
 from contenders import Contender, plain_of
-from measure import device_name, peak_bytes, saved_bytes, seconds, show, this_device
+from measure import device_name, gpu_gib, peak_bytes, saved_bytes, seconds, show, this_device
 
 from ncp.model import ModelConfig
 from ncp.model.cost import flops_per_token
 from ncp.train.hardware import keep_freed_memory, peak_flops
+
+#: The part of a large shape's memory that does not shrink with its depth.
+HEAD_GIB = 6
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,16 @@ class Shape:
     length: int
     #: The most that NCP may take, over the plain model's time.
     target: float
+    #: What a GPU needs for it.
+    gib: float = 0
+
+    def within(self, gib: float) -> "Shape":
+        """With half the layers, again and again, until it fits so much memory."""
+        if self.gib <= gib or self.model.concept_layers == 1:
+            return self
+        model = self.model
+        half = self.at_depth(model.encoder_layers // 2, model.concept_layers // 2, model.decoder_layers // 2)
+        return replace(half, gib=(self.gib + HEAD_GIB) / 2).within(gib)
 
     def at_depth(self, encoder: int, concepts: int, decoder: int) -> "Shape":
         layers = {"encoder_layers": encoder, "concept_layers": concepts, "decoder_layers": decoder}
@@ -40,9 +53,9 @@ def _model(vocab_size: int, width: int, ffn_width: int, *layers: int) -> ModelCo
     return ModelConfig(vocab_size, width, groups, ffn_width, *layers, qk_norm="full", segments=groups)  # type: ignore
 
 
-LAPTOP = Shape("laptop", _model(2048, 512, 1376, 8, 4, 8), 1, 512, 1.20)
-PROTOTYPE = Shape("the authors' prototype", _model(100_278, 2048, 8192, 8, 8, 8), 16, 2048, 1.20)
-RELEASED = Shape("8.9B", _model(100_278, 4096, 11008, 16, 8, 16), 1, 8192, 1.15)
+LAPTOP = Shape("laptop", _model(2048, 512, 1376, 8, 4, 8), 1, 512, 1.15)
+PROTOTYPE = Shape("the authors' prototype", _model(100_278, 2048, 8192, 8, 8, 8), 16, 2048, 1.20, 70)
+RELEASED = Shape("8.9B", _model(100_278, 4096, 11008, 16, 8, 16), 1, 8192, 1.15, 66)
 
 #: Each contender's builder, and whether it is a plain model.
 FIELD: dict[str, tuple[Callable[..., Contender], bool]] = {
@@ -124,7 +137,7 @@ def growth(base: Shape, compiled: bool, rounds: int) -> None:
 def main() -> None:
     device, _ = this_device()
     on_gpu = device.type == "cuda"
-    shapes = [PROTOTYPE, RELEASED] if on_gpu else [LAPTOP]
+    shapes = [each.within(gpu_gib()) for each in (PROTOTYPE, RELEASED)] if on_gpu else [LAPTOP]
     base = replace(PROTOTYPE, batch=1) if on_gpu else replace(LAPTOP, length=256)
     parts = {
         "eager": [partial(compare, shape, False) for shape in shapes],

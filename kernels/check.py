@@ -1,6 +1,8 @@
 """Each fused operation against its definition, in values and gradients, on a given device."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +15,7 @@ from .attention import attention, attention_definition
 from .codes import nearest_codes, nearest_codes_definition
 from .cross_entropy import IGNORE, head_loss, head_loss_definition
 from .pool import pool_norm, pool_norm_definition
-from .routes import History, Sources, StackedHistory, StackedSources
+from .routes import History, Routing, Sources, StackedHistory, StackedSources
 
 #: The largest error allowed, as a share of the norm of each result or gradient.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -49,21 +51,29 @@ class Case:
         return [value.to(dtype).requires_grad_() for value in values]
 
 
-def _within(history_type: Any, *tensors: Tensor) -> list[Tensor]:
-    layers = len(tensors) // 2
-    history, results = history_type(layers), []
-    history.append(tensors[0])
-    for state, weights in zip(tensors[1 : layers + 1], tensors[layers + 1 :], strict=True):
-        results += [history.append(state), history.mix(weights)]
+def _routing(x: Tensor, first: Tensor, second: Tensor, static: Tensor | None, softmax: bool) -> Routing:
+    # Scaled as in a model, where neither the GELU nor the softmax is saturated. Powers of 2 round nothing.
+    return Routing(x, first * 2 ** -round(math.log2(x.shape[2]) / 2 + 1), second / 4, static, softmax)
+
+
+def _within(history_type: Any, softmax: bool, start: Tensor, *tensors: Tensor) -> list[Tensor]:
+    history = history_type(len(tensors) // 4)
+    results = [history.start(start)]
+    for layer in range(0, len(tensors), 4):
+        results += history.mix(_routing(*tensors[layer : layer + 4], softmax))  # type: ignore[call-arg]
     return results
 
 
-def _across(sources_type: Any, layers: int, rate: int, eps: float | None, x: Tensor, *tensors: Tensor) -> Tensor:
-    states, weights, scales, shifts = (tensors[i * layers : (i + 1) * layers] for i in range(4))
+def _across(sources_type: Any, layers: int, rate: int, eps: float | None, x: Tensor, *tensors: Tensor) -> list[Tensor]:
+    states, firsts, seconds, scales, shifts = (tensors[i * layers : (i + 1) * layers] for i in range(5))
     sources = sources_type(states, layers, x.shape[1], rate, eps)
-    for reader in range(layers):
-        x = sources.read(reader, x, weights[reader], scales[reader], shifts[reader])
-    return x
+    routings = [_routing(x, first, second, None, True) for first, second in zip(firsts, seconds, strict=True)]
+    return [sources.read(reader, routings[reader], scales[reader], shifts[reader]) for reader in range(layers)]
+
+
+def _forecast(sources_type: Any, rate: int, x: Tensor, state: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    sources = sources_type([state], 2, x.shape[1], rate, EPS)
+    return sources.read(1, sources.read(0, x, scale, shift), shift, scale)
 
 
 def _distances(search: Any, concepts: Tensor, codebooks: Tensor) -> list[Tensor]:
@@ -89,13 +99,18 @@ def cases(sizes: Sizes) -> Iterator[Case]:
     searches = partial(_distances, nearest_codes), partial(_distances, nearest_codes_definition)
     yield Case("nearest code", *searches, shapes)
 
-    shapes = [state] * (layers + 1) + [(batch, length, i + 2) for i in range(layers)]
-    yield Case("route within a stack", partial(_within, History), partial(_within, StackedHistory), shapes)
+    shapes = [state, *(shape for n in range(2, layers + 2) for shape in (state, (n, width), (n, n), (n,)))]
+    for name, softmax in ("route within a stack", False), ("route within the decoder", True):
+        yield Case(name, partial(_within, History, softmax), partial(_within, StackedHistory, softmax), shapes)
 
     for kind, rate, eps in ("pooled", 1, None), ("token", 1, EPS), ("concept", chunk, EPS):
-        each = [(batch, length // rate, width), (batch, length, layers), (width,), (width,)]
+        each = [(batch, length // rate, width), (layers, width), (layers, layers), (width,), (width,)]
         fused, plain = (partial(_across, sources, layers, rate, eps) for sources in (Sources, StackedSources))
         yield Case(f"route from {kind} states", fused, plain, [state, *(s for s in each for _ in range(layers))])
+
+    shapes = [state, (batch, length // chunk, width), (width,), (width,)]
+    fused, plain = (partial(_forecast, sources, chunk) for sources in (Sources, StackedSources))
+    yield Case("route from the forecast", fused, plain, shapes)
 
     sliced = partial(head_loss, slice_rows=batch * length // 2 + 1)
     head = [(batch * length, width), (sizes.vocab_size, width)]
@@ -116,6 +131,18 @@ def _values_and_gradients(function: Callable[..., Any], inputs: list[Tensor]) ->
     return [*outputs, *grads]
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """NVIDIA's containers turn it on, and its 10 bits would look like a fault in float32."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+@_without_tf32()
 def largest_error(case: Case, device: torch.device, dtype: torch.dtype) -> float:
     """The worst relative error of any result or gradient, against the definition in float64."""
     inputs = case.inputs(device, dtype)
@@ -129,9 +156,16 @@ def largest_error(case: Case, device: torch.device, dtype: torch.dtype) -> float
 
 
 def check_kernels(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
+    advice = "Check this GPU and the versions of torch, triton and flash-attn, or do without: train.kernels=torch"
     for case in cases(sizes):
-        if (error := largest_error(case, device, dtype)) > TOLERANCE[dtype]:
+        try:
+            error = largest_error(case, device, dtype)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # compilers and optional libraries fail in many ways
+            raise InputError(f"the {case.name} kernel cannot run on {device}: {failure!r}. {advice}") from None
+        if error > TOLERANCE[dtype]:
             raise InputError(
                 f"the {case.name} kernel differs from its definition on {device} by {error:.2g} in {dtype} "
-                f"(allowed: {TOLERANCE[dtype]:g}); check this GPU and the versions of torch, triton and flash-attn"
+                f"(allowed: {TOLERANCE[dtype]:g}). {advice}"
             )

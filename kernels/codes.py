@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import uses_triton, wide_dtype, widen
+from .backend import operator, uses_triton, wide_dtype, widen
 
 
 def nearest_codes_definition(concepts: Tensor, codebooks: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,7 +19,7 @@ def nearest_codes(concepts: Tensor, codebooks: Tensor) -> tuple[Tensor, Tensor]:
 
     Concepts are [..., S * d] and codebooks [S, N, d]. Only the codebooks get a gradient.
     """
-    codes, distances = _search(concepts.detach().flatten(0, -2), codebooks)
+    codes, distances = _NearestCodes.apply(concepts.detach().flatten(0, -2), codebooks)
     shape = (*concepts.shape[:-1], len(codebooks))
     return codes.view(shape), distances.view(shape)
 
@@ -39,8 +39,8 @@ def _errors(concepts: Tensor, codebooks: Tensor, codes: Tensor) -> Tensor:
     return widen(chosen).sub_(concepts.reshape(chosen.shape))
 
 
-@torch.library.custom_op("ncp::nearest_codes", mutates_args=())
-def _search(concepts: Tensor, codebooks: Tensor) -> tuple[Tensor, Tensor]:
+@operator(_outputs)
+def _search_codes(concepts: Tensor, codebooks: Tensor) -> tuple[Tensor, Tensor]:
     if uses_triton(concepts.device):
         from . import codes_triton
 
@@ -55,7 +55,7 @@ def _search(concepts: Tensor, codebooks: Tensor) -> tuple[Tensor, Tensor]:
     return codes, _errors(concepts, codebooks, codes).square_().sum(-1).view(codes.shape)
 
 
-@torch.library.custom_op("ncp::nearest_codes_backward", mutates_args=())
+@operator(lambda grad, concepts, codebooks, codes: codebooks.new_empty(codebooks.shape))
 def _codebook_grad(grad: Tensor, concepts: Tensor, codebooks: Tensor, codes: Tensor) -> Tensor:
     if uses_triton(concepts.device):
         from . import codes_triton
@@ -67,14 +67,14 @@ def _codebook_grad(grad: Tensor, concepts: Tensor, codebooks: Tensor, codes: Ten
     return total.to(codebooks.dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs, output[0])
+class _NearestCodes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, concepts: Tensor, codebooks: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        codes, distances = _search_codes(concepts, codebooks)
+        ctx.save_for_backward(concepts, codebooks, codes)
+        return codes, distances
 
-
-def _backward(ctx: Any, _: Tensor, grad: Tensor) -> tuple[None, Tensor]:
-    return None, _codebook_grad(grad, *ctx.saved_tensors)
-
-
-_search.register_fake(_outputs)
-_codebook_grad.register_fake(lambda grad, concepts, codebooks, codes: codebooks.new_empty(codebooks.shape))
-_search.register_autograd(_backward, setup_context=_save)
+    @staticmethod
+    def backward(ctx: Any, _: None, grad: Tensor) -> tuple[None, Tensor]:
+        return None, _codebook_grad(grad, *ctx.saved_tensors)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import uses_triton, wide_dtype, widen
+from .backend import operator, uses_triton, wide_dtype, widen
 
 #: The target of a position that no loss counts.
 IGNORE = -100
@@ -51,7 +51,7 @@ def _outputs(logits: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return losses, torch.empty_like(losses)
 
 
-@torch.library.custom_op("ncp::logits_to_gradient", mutates_args=("logits",))
+@operator(_outputs, mutates=("logits",))
 def _logits_to_gradient(logits: Tensor, targets: Tensor, vocab_size: int, z_weight: float) -> tuple[Tensor, Tensor]:
     """Returns both losses by row, and overwrites the logits with their gradient; padding gets zeros."""
     if uses_triton(logits.device):
@@ -69,9 +69,6 @@ def _logits_to_gradient(logits: Tensor, targets: Tensor, vocab_size: int, z_weig
     values.scatter_add_(1, index, -counted.to(values.dtype))
     logits[:, :vocab_size] = values
     return ((normaliser - picked) * counted).squeeze(1), (normaliser.square() * counted).squeeze(1)
-
-
-_logits_to_gradient.register_fake(_outputs)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -97,7 +94,7 @@ class _HeadLoss(torch.autograd.Function):
             logits = hidden[span] @ weight.T
             parts.append(_logits_to_gradient(logits, targets[span], vocab_size, z_weight))
             if by_hidden is not None:
-                by_hidden[span] = logits @ weight
+                by_hidden[span].addmm_(logits, weight, beta=0)
             if by_weight is not None:
                 by_weight.addmm_(logits.T, hidden[span])
             del logits  # or two slices would be alive at once

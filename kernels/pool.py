@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import uses_triton, wide_dtype, widen
+from .backend import operator, uses_triton, wide_dtype, widen
 
 
 def whole_chunks(states: Tensor, chunk: int) -> Tensor:
@@ -24,7 +24,7 @@ def pool_norm_definition(states: Tensor, chunk: int, eps: float) -> Tensor:
 
 def pool_norm(states: Tensor, chunk: int, eps: float) -> Tensor:
     """[B, T, D] -> [B, T // chunk, D]. Saves only its result and one number a chunk."""
-    return _pool_norm(states, chunk, eps)[0]
+    return _PoolNorm.apply(states, chunk, eps)
 
 
 def _outputs(states: Tensor, chunk: int, eps: float) -> tuple[Tensor, Tensor]:
@@ -33,7 +33,7 @@ def _outputs(states: Tensor, chunk: int, eps: float) -> tuple[Tensor, Tensor]:
     return states.new_empty(*rows, width), states.new_empty(*rows, 1, dtype=wide_dtype(states))
 
 
-@torch.library.custom_op("ncp::pool_norm", mutates_args=())
+@operator(_outputs)
 def _pool_norm(states: Tensor, chunk: int, eps: float) -> tuple[Tensor, Tensor]:
     if uses_triton(states.device):
         from . import pool_triton
@@ -50,10 +50,11 @@ def _state_grad(grad: Tensor, normed: Tensor, rstd: Tensor, chunk: int, length: 
     return normed.new_empty(normed.shape[0], length, normed.shape[2])
 
 
-@torch.library.custom_op("ncp::pool_norm_backward", mutates_args=())
+@operator(_state_grad)
 def _pool_norm_backward(grad: Tensor, normed: Tensor, rstd: Tensor, chunk: int, length: int) -> Tensor:
     result = _state_grad(grad, normed, rstd, chunk, length)
-    result[:, normed.shape[1] * chunk :] = 0
+    if length % chunk:
+        result[:, normed.shape[1] * chunk :] = 0
     if uses_triton(grad.device):
         from . import pool_triton
 
@@ -66,15 +67,14 @@ def _pool_norm_backward(grad: Tensor, normed: Tensor, rstd: Tensor, chunk: int, 
     return result
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, int, float], output: tuple[Tensor, Tensor]) -> None:
-    ctx.chunk, ctx.length = inputs[1], inputs[0].shape[1]
-    ctx.save_for_backward(*output)
+class _PoolNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, chunk: int, eps: float) -> Tensor:
+        ctx.chunk, ctx.length = chunk, states.shape[1]
+        normed, rstd = _pool_norm(states, chunk, eps)
+        ctx.save_for_backward(normed, rstd)
+        return normed
 
-
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
-    return _pool_norm_backward(grad, *ctx.saved_tensors, ctx.chunk, ctx.length), None, None
-
-
-_pool_norm.register_fake(_outputs)
-_pool_norm_backward.register_fake(_state_grad)
-_pool_norm.register_autograd(_backward, setup_context=_save)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _pool_norm_backward(grad, *ctx.saved_tensors, ctx.chunk, ctx.length), None, None

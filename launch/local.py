@@ -23,9 +23,10 @@ def is_worker() -> bool:
 
 
 def ranks_here(config: LaunchConfig) -> int:
-    import torch
+    from ..train.node import usable_gpus
 
-    return config.nproc or torch.cuda.device_count() or config.cpu_nproc
+    gpus = usable_gpus()
+    return config.nproc or gpus or config.cpu_nproc
 
 
 def die_with(launcher: int) -> None:

@@ -57,7 +57,7 @@ def _copy_code(source: Path, target: Path) -> None:
     target.mkdir()
     (target / "__init__.py").touch()  # or Python would fill the package up from the installed one
     for path in source.iterdir():
-        if path.suffix == ".py" and path.is_file():
+        if path.suffix in (".py", ".cpp") and path.is_file():
             shutil.copyfile(path, target / path.name)
         elif path == PACKAGE / "kernels" or os.path.isfile(path / "__init__.py"):
             _copy_code(path, target / path.name)

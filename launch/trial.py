@@ -9,14 +9,16 @@ import torch
 import torch.distributed as dist
 
 from ..errors import InputError
+from ..kernels.backend import using_kernels
 from ..kernels.check import check_kernels
+from ..model.loading import dtype_of
 from ..settings import require
 from ..train.hardware import synchronise
 from ..train.loop import train
 from ..train.ranks import Ranks, join_ranks
 from ..train.reporting import say
-from ..train.sharding import compute_dtype
 from ..train.trainer import kernel_sizes
+from ..train.tuning import precision_for
 from .config import Recipe
 from .recipe import load_recipe
 
@@ -59,7 +61,8 @@ def try_devices(recipe: Recipe) -> None:
         sizes = kernel_sizes(replace(recipe.model, vocab_size=recipe.model.vocab_size or 1009))
         with ranks.together():
             try:
-                check_kernels(sizes, ranks.device, compute_dtype(recipe.train, ranks.device))
+                with using_kernels(recipe.train.kernels):
+                    check_kernels(sizes, ranks.device, dtype_of(precision_for(recipe, ranks.device)))
             except InputError as error:
                 raise InputError(f"rank {ranks.rank} on {socket.gethostname()}: {error}") from None
         bandwidth = _try_collectives(ranks)

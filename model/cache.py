@@ -10,10 +10,9 @@ from functools import partial
 from itertools import chain
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.attention import attention, visible
+from ..kernels.attention import attention, masked_attention, visible
 from .block import Attend
 from .concepts import ConceptModel, Signals
 from .stack import States
@@ -79,8 +78,8 @@ class StackCache:
             reach = torch.arange(start, self.end, device=query.device)
             sees_all = self.end - self.first == 1
             self.masks[window] = None if sees_all else visible(self.positions, reach, window)[:, None]
-        key, value = (tape.values[:, start : self.end].transpose(1, 2) for tape in (keys, values))
-        return F.scaled_dot_product_attention(query.transpose(1, 2), key, value, self.masks[window]).transpose(1, 2)
+        key, value = (tape.values[:, start : self.end] for tape in (keys, values))
+        return masked_attention(query, key, value, self.masks[window])
 
 
 class Cache:

@@ -49,7 +49,7 @@ class ConceptModel(nn.Module):
         read = None
         if self.encoder_reads is not None:
             sources = Sources([pool(raw) for raw in encoded.raw[:-1]], config.concept_layers, pooled.shape[1])
-            read = partial(self.encoder_reads, sources=sources)
+            read = self.encoder_reads(sources)
         states = self.stack(pooled, past, read)
 
         scores = self.heads(self.norm(states.final)).unflatten(-1, (config.segments, config.codes))

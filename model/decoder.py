@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels.backend import wide_dtype, widen
+from ..kernels.backend import widen
 from ..kernels.routes import Sources, StackedSources, spread
 from .concepts import Signals
 from .config import ModelConfig
-from .routes import Affine, Reads
+from .routes import Affine, Reads, stacked
 from .stack import Past, Stack, States, Taps, is_few
 
 
@@ -44,19 +44,19 @@ class Decoder(nn.Module):
         readers = self.config.decoder_layers if self.config.routes_across else 0
         sources: Any = StackedSources if is_few(past) else Sources
         forecast = sources([signals.forecast], readers + 1, length, signals.rate, eps)
-        whole = x.new_ones(*x.shape[:2], 1, dtype=wide_dtype(x))
-        x = forecast.read(readers, self.token_norm(x), whole, *self.fusion_norm.scaled(self.fusion_scale))
+        x = forecast.read(readers, self.token_norm(x), *self.fusion_norm.scaled(self.fusion_scale))
         if not readers:
             return self.norm(self.stack(x, past, taps=taps).final)
 
-        encoder_states = sources(encoded.raw, readers, length, 1, eps)
-        concept_states = sources(signals.raw, readers, length, signals.rate, eps)
-        forecast_gates, concept_gates = (each.unbind() for each in widen(self.gates).softmax(-1).unbind(1))
+        forecast_gates, concept_gates = widen(self.gates).softmax(-1).unbind(1)
+        factors = forecast_gates[:, None] * stacked(self.forecast_diags)
+        scales = (factors * stacked(norm.weight for norm in self.forecast_norms)).unbind()  # type: ignore[misc]
+        shifts = (factors * stacked(norm.bias for norm in self.forecast_norms)).unbind()  # type: ignore[misc]
+        read_encoder = self.encoder_reads(sources(encoded.raw, readers, length, 1, eps))
+        read_concepts = self.concept_reads(sources(signals.raw, readers, length, signals.rate, eps), concept_gates)
 
         def read(layer: int, x: Tensor) -> Tensor:
-            factor = forecast_gates[layer] * widen(self.forecast_diags[layer])
-            x = forecast.read(layer, x, whole, *self.forecast_norms[layer].scaled(factor))  # type: ignore[operator]
-            x = self.encoder_reads(layer, x, encoder_states)
-            return self.concept_reads(layer, x, concept_states, concept_gates[layer])
+            x = forecast.read(layer, x, scales[layer], shifts[layer])
+            return read_concepts(layer, read_encoder(layer, x))
 
         return self.norm(self.stack(x, past, read, taps).final)

@@ -4,9 +4,9 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.attention import masked_attention
 from ..kernels.backend import widen
 from ..kernels.cross_entropy import IGNORE, rows_a_slice
 from .block import Attend
@@ -52,8 +52,7 @@ def choose_blocks(tokens: Tensor, labels: Labels, draft: DraftConfig, seed: int)
 
 
 def _attend(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, _: int | None) -> Tensor:
-    query, key, value = (each.transpose(1, 2) for each in (query[:, -mask.shape[2] :], key, value))
-    return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+    return masked_attention(query[:, -mask.shape[2] :], key, value, mask)
 
 
 class AllBlocks:

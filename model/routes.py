@@ -1,15 +1,16 @@
 """The learned parts of the routes: which earlier states each position takes, and how much."""
 
+from collections.abc import Callable, Iterable
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..kernels.backend import widen
-from ..kernels.routes import Sources
+from ..kernels.routes import Routing, Sources
 
 
 class Router(nn.Module):
-    """One weight for each source at each position: [B, T, D] -> [B, T, sources], in float32."""
+    """A D -> sources -> sources network with a GELU, which gives each position one weight for each source."""
 
     def __init__(self, width: int, sources: int, softmax: bool, biased: bool = False) -> None:
         super().__init__()
@@ -18,10 +19,8 @@ class Router(nn.Module):
         self.second = nn.Parameter(torch.empty(sources, sources))
         self.static = nn.Parameter(torch.empty(sources)) if biased else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        hidden = F.gelu(widen(F.linear(x, self.first)))
-        weights = F.linear(hidden, widen(self.second), None if self.static is None else widen(self.static))
-        return weights.softmax(-1) if self.softmax else weights
+    def forward(self, x: Tensor) -> Routing:
+        return Routing(x, self.first, self.second, self.static, self.softmax)
 
 
 class Affine(nn.Module):
@@ -51,6 +50,13 @@ class Reads(nn.Module):
         self.routers = nn.ModuleList(Router(width, sources, softmax=True) for _ in range(readers))
         self.diags = nn.ParameterList(torch.empty(width) for _ in range(readers))
 
-    def forward(self, layer: int, x: Tensor, sources: Sources, gate: Tensor | None = None) -> Tensor:
-        factor = self.diags[layer] if gate is None else gate * widen(self.diags[layer])
-        return sources.read(layer, x, self.routers[layer](x), *self.norm.scaled(factor))
+    def forward(self, sources: Sources, gates: Tensor | None = None) -> Callable[[int, Tensor], Tensor]:
+        """Returns (layer, x) -> x after that layer's read. `gates` has one number a layer."""
+        factors = stacked(self.diags) if gates is None else gates[:, None] * stacked(self.diags)
+        scales, shifts = (each.unbind() for each in self.norm.scaled(factors))
+        return lambda layer, x: sources.read(layer, self.routers[layer](x), scales[layer], shifts[layer])
+
+
+def stacked(vectors: Iterable[Tensor]) -> Tensor:
+    """All layers' scales and shifts are worked out together, as each operation is a launch."""
+    return widen(torch.stack(list(vectors)))

@@ -8,9 +8,9 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels.attention import masked_attention
 from ..settings import require
 from . import generation
 from .block import Attend
@@ -74,9 +74,8 @@ class DraftCache:
         for tape, new in zip(tapes, (key, value), strict=True):
             tape.write(self.fresh, new[:, : -self.block], self.room)
             tape.write(self.slots, new[:, -self.block :], self.room)
-        key, value = (tape.values[:, : self.end].transpose(1, 2) for tape in tapes)
-        query = query[:, -self.block :].transpose(1, 2)
-        return F.scaled_dot_product_attention(query, key, value, self.mask).transpose(1, 2)
+        key, value = (tape.values[:, : self.end] for tape in tapes)
+        return masked_attention(query[:, -self.block :], key, value, self.mask)
 
     def select(self, rows: Sequence[int]) -> None:
         for tape in chain(*self.tapes):

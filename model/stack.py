@@ -68,13 +68,12 @@ class Stack(nn.Module):
             full_turn = rotation(self.config, positions, True, wide_dtype(x))
         history, raw = (StackedHistory if is_few(past) else History)(len(self.routers)), []
         if self.routers:
-            x = history.append(x)
+            x = history.start(x)
         for layer, block in enumerate(self.blocks):
             turn = full_turn if self.windows[layer] is None else windowed_turn
             output = x = block(x, turn) if past is None else block(x, turn, past.attend(layer))
             if self.routers:
-                output = history.append(output)
-                x = history.mix(self.routers[layer](output))
+                x, output = history.mix(self.routers[layer](output))
             if self.keeps_raw:
                 raw.append(output)
             if after_layer is not None:

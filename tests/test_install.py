@@ -25,7 +25,7 @@ def wheel(tmp_path):
     [built] = (tmp_path / "dist").glob("*.whl")
     packed = {name for name in zipfile.ZipFile(built).namelist() if ".dist-info/" not in name}
     source = call("git", "ls-files", ":!tests", ":!bench", ":!docs", cwd=tmp_path / "source").split()
-    assert packed == {f"ncp/{name}" for name in source if name.endswith((".py", ".yaml"))}
+    assert packed == {f"ncp/{name}" for name in source if name.endswith((".py", ".yaml", ".cpp"))}
     return built
 
 

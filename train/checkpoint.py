@@ -88,8 +88,11 @@ class Checkpointer:
         self.pending = self.writer.submit(self._write, step, copies, manifest | {"shapes": shapes})
         self.last_time = time.monotonic()
 
+    def has_failed(self) -> bool:
+        """This rank's view of the last save. It does not wait for one that is under way."""
+        return self.pending is not None and self.pending.done() and self.pending.exception() is not None
+
     def raise_failure(self) -> None:
-        """Raises this rank's view of a failed save, without waiting for one that is under way."""
         if self.pending is not None and self.pending.done():
             pending, self.pending = self.pending, None
             pending.result()

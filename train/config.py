@@ -1,5 +1,6 @@
 """The sections of a recipe that decide a run."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -33,8 +34,8 @@ class TrainConfig:
     stop_at: int | None = None
     #: Sequences in one step, over all ranks. It need not be a multiple of their number.
     batch_size: int = 8
-    #: The most sequences that a rank takes at once; null means its whole share.
-    micro_batch_size: int | None = None
+    #: The most sequences that a rank takes at once: a number, `auto` (as many as fit), or null for its whole share.
+    micro_batch_size: int | str | None = None
     #: Start from this model, run or checkpoint, and take its graph and tokenizer.
     init_from: str | None = None
     #: What `init_from` gives: `weights`, also the `optimizer` state, or also its `progress` (step and data position).
@@ -43,9 +44,11 @@ class TrainConfig:
     start_step: int = 0
     #: Ranges [first, last] of batches to leave out. Batch n is the one that step n reads when none is left out.
     skip_batches: list[list[int]] = field(default_factory=list)
-    #: Type of the arithmetic: `bf16`, `float32`, or `auto` (bf16 on GPUs that have it). Weights stay float32.
+    #: Type of the arithmetic: `bf16`, `float32`, or `auto` (bf16 where the hardware gains by it). Weights stay float32.
     precision: str = "auto"
-    #: Compile each block; null means on GPUs only.
+    #: `auto` takes the fastest kernels there are; `torch` does without Triton, flash-attn and our C++.
+    kernels: str = "auto"
+    #: Compile each block; null means on GPUs, unless `kernels` is `torch`.
     compile: bool | None = None
     #: Activations to recompute: `none`, `selective` (the feed-forward's wide ones) or `full` (whole blocks).
     recompute: str = "none"
@@ -56,17 +59,31 @@ class TrainConfig:
     #: End the job when a rank makes no progress for this long.
     timeout_minutes: float = 30.0
 
+    def __post_init__(self) -> None:
+        with suppress(ValueError):  # a recipe's values arrive as text, and a key that may be text is not converted
+            if isinstance(self.micro_batch_size, str):
+                self.micro_batch_size = int(self.micro_batch_size)
+
+    def compiles_on(self, device_type: str) -> bool:
+        return device_type == "cuda" and self.kernels == "auto" if self.compile is None else self.compile
+
     @property
     def last_step(self) -> int:
         """Where the run finishes or pauses."""
         return min(self.steps, self.stop_at or self.steps)
 
     def check(self) -> None:
-        at_least("train", self, 1, "steps", "stop_at", "batch_size", "micro_batch_size", "shard_size")
+        at_least("train", self, 1, "steps", "stop_at", "batch_size", "shard_size")
+        size = self.micro_batch_size
+        require(
+            size in (None, "auto") or (isinstance(size, int) and size >= 1),
+            f"train.micro_batch_size must be at least 1, auto or null, not {size}",
+        )
         at_least("train", self, 0, "start_step")
         positive("train", self, "timeout_minutes")
         one_of("train.init_with", self.init_with, "weights", "optimizer", "progress")
         one_of("train.precision", self.precision, "auto", "bf16", "float32")
+        one_of("train.kernels", self.kernels, "auto", "torch")
         one_of("train.recompute", self.recompute, "none", "selective", "full")
         require(self.start_step < self.steps, f"train.start_step must be below train.steps ({self.steps})")
         require(

@@ -30,6 +30,12 @@ GPUS = {
 }
 
 
+def cpu_has_bf16() -> bool:
+    """Whether oneDNN has bf16 instructions to use here. Without them, bf16 matmuls can be many times slower."""
+    found = torch.cpu.get_capabilities()
+    return bool(found.get("avx512_bf16") or found.get("amx_bf16")) and torch.backends.mkldnn.is_available()
+
+
 def synchronise(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

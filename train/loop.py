@@ -4,10 +4,15 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from threading import Event
+from typing import Any
+
+import torch
 
 from ..errors import InputError
+from ..kernels.backend import using_kernels
 from .config import TrainRecipe, is_due
 from .folder import RunFolder
+from .lookahead import Lookahead
 from .origin import find_origin, refuse_branch_in_place
 from .passes import batches_from
 from .profiling import StepProfiler
@@ -23,6 +28,17 @@ MOST_NON_FINITE_STEPS = 20
 def train(recipe: TrainRecipe, most_steps: int | None = None) -> int:
     """Starts or resumes a run on this rank, and returns the step that it reached."""
     refuse_branch_in_place(recipe)
+    try:
+        with using_kernels(recipe.train.kernels):
+            return _train(recipe, most_steps)
+    except torch.OutOfMemoryError as error:
+        raise InputError(
+            f"{str(error).partition(' Including')[0].partition(' Of the')[0]} Lower train.micro_batch_size or set "
+            "train.recompute; ncp plan says what fits"
+        ) from None
+
+
+def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
     folder = RunFolder(str(recipe.run.dir))
     with ExitStack() as stack:
         stop = stack.enter_context(stop_requests())
@@ -65,19 +81,20 @@ def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | Non
     recipe, ranks = trainer.recipe, trainer.ranks
     logged_step, logged_seconds = trainer.step, trainer.seconds
     first_step, watchdog = trainer.step + 1, ranks.watchdog
-    stopping = ranks.total(stop.is_set())[0]
     with closing(batches_from(first_step, trainer.corpus, recipe, ranks)) as batches:
+        started, ahead = time.perf_counter(), Lookahead(trainer, batches, stop, last_step)
+        ahead.send()
+        stopping = ahead.receive().stopping
         while trainer.step < last_step and not stopping:
             watchdog.enter(f"step {trainer.step + 1}", slow=trainer.step + 1 == first_step)  # which compiles
-            started = time.perf_counter()
             try:
-                with ranks.together():
-                    batch = next(batches)
+                batch = ahead.next_batch()
             except InputError:  # the weights are sound, so keep the steps taken so far
                 _save(trainer, wait=True)
                 raise
             profiler.before(trainer.step + 1)
-            measured = trainer.train_on(batch)
+            measured = trainer.train_on(batch, ahead.send)
+            stopping, saving, save_failed = ahead.receive()
 
             inspections = trainer.inspections()
             logs = is_due(trainer.step, recipe.log.every) or trainer.step == last_step or bool(inspections)
@@ -91,23 +108,30 @@ def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | Non
                     row |= inspect()
                 logged_step, logged_seconds = trainer.step, trainer.seconds
 
-            with ranks.together():
-                if reporter is not None:
-                    reporter.advance(trainer.step)
-                    if logs:
-                        reporter.record(row)
-                trainer.checkpoints.raise_failure()
-                if logs and trainer.optimizer.guard.non_finite_streak >= MOST_NON_FINITE_STEPS:
-                    raise InputError(
-                        f"the loss or its gradient was not finite in the last {MOST_NON_FINITE_STEPS} steps up to "
-                        f"{trainer.step}; branch from an earlier checkpoint with a lower optim.lr"
-                    )
-            stopping, saving = ranks.total(stop.is_set(), trainer.checkpoints.is_due(trainer.step))
+            if reporter is not None:
+                reporter.advance(trainer.step)
+            if logs or save_failed:
+                with ranks.together():
+                    _record(trainer, reporter, row)
+            if logs or ranks.world == 1:  # where asking costs nothing, a late request need not wait a step
+                stopping = ranks.total(stop.is_set())[0] > 0
             if stopping and reporter is not None:
                 say(f"Asked to stop: saving step {trainer.step}.")
             if saving:
                 _save(trainer, wait=False)
+            started = time.perf_counter()
     _save(trainer, wait=True)
+
+
+def _record(trainer: Trainer, reporter: Reporter | None, row: dict[str, Any]) -> None:
+    if row and reporter is not None:
+        reporter.record(row)
+    trainer.checkpoints.raise_failure()
+    if trainer.optimizer.guard.non_finite_streak >= MOST_NON_FINITE_STEPS:
+        raise InputError(
+            f"the loss or its gradient was not finite in the last {MOST_NON_FINITE_STEPS} steps up to "
+            f"{trainer.step}; branch from an earlier checkpoint with a lower optim.lr"
+        )
 
 
 def _save(trainer: Trainer, wait: bool) -> None:

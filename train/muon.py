@@ -4,7 +4,7 @@ Each matrix is sent whole to one rank of the group, orthogonalised there, and it
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -50,31 +50,48 @@ def deal(shapes: Sequence[Shape], ranks: int, scratch: int = SCRATCH_VALUES) -> 
         yield [taken[rank::ranks] for rank in range(ranks)]
 
 
+def _exchange(values: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+    if len(sent) == 1:
+        return values
+    result = values.new_empty(sum(received))
+    dist.all_to_all_single(result, values, received, sent, group)
+    return result
+
+
 def orthogonalise_shards(
-    hands: list[list[int]], shards: dict[int, Tensor], shapes: Sequence[Shape], group: Any
-) -> dict[int, Tensor]:
-    """One round of `deal`: from this rank's rows of each matrix to its rows of the result."""
+    hands: list[list[int]], shards: Sequence[Tensor], shapes: Sequence[Shape], group: Any, dtype: torch.dtype
+) -> None:
+    """One round of `deal`: overwrites this rank's rows of each matrix with its rows of the update.
+
+    The update has the size of AdamW's, so that the two can share a learning rate.
+    """
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
     order = [i for hand in hands for i in hand]
     # Short shards are padded, so that every rank sends the same amount of a matrix.
-    rows = {i: -(-shapes[i][0] // ranks) for i in order}
-    size = {i: rows[i] * shapes[i][1] for i in order}
-    padded = (F.pad(shards[i], (0, 0, 0, lack)) if (lack := rows[i] - len(shards[i])) else shards[i] for i in order)
-    mine = torch.cat([each.flatten() for each in padded])
+    size = {i: -(-shapes[i][0] // ranks) * shapes[i][1] for i in order}
     to_each = [sum(size[i] for i in hand) for hand in hands]
-    dealt = mine.new_empty(ranks, to_each[rank])
-    dist.all_to_all_single(dealt.view(-1), mine, [to_each[rank]] * ranks, to_each, group)
+    from_each = [to_each[rank]] * ranks
+    starts = zip(order, accumulate((size[i] for i in order), initial=0), strict=False)
+    held = [(shards[i], start) for i, start in starts if shards[i].numel()]
 
-    start = 0
+    def places(packed: Tensor) -> list[Tensor]:
+        return [packed.as_strided(shard.shape, (shard.shape[1], 1), start) for shard, start in held]
+
+    packed = shards[0].new_empty(sum(to_each), dtype=dtype)
+    if held:
+        torch._foreach_copy_(places(packed), [shard for shard, _ in held])
+    dealt, start = _exchange(packed, to_each, from_each, group).view(ranks, -1), 0
+    del packed
     for (height, width), same in groupby(hands[rank], key=lambda i: shapes[i]):
         batch = list(same)
         stop = start + len(batch) * size[batch[0]]
         pieces = dealt[:, start:stop].unflatten(1, (len(batch), -1, width)).transpose(0, 1)
         whole = pieces.flatten(1, 2)  # [count, padded rows, columns]
-        result = F.pad(orthogonalise(whole[:, :height]), (0, 0, 0, whole.shape[1] - height))
-        pieces.copy_(result.unflatten(1, (ranks, -1)))
+        result = orthogonalise(whole[:, :height])
+        if padding := whole.shape[1] - height:
+            result = F.pad(result, (0, 0, 0, padding))
+        torch.mul(result.unflatten(1, (ranks, -1)), 0.2 * max(height, width) ** 0.5, out=pieces)
         start = stop
-
-    dist.all_to_all_single(mine, dealt.view(-1), to_each, [to_each[rank]] * ranks, group)
-    parts = mine.split([size[i] for i in order])
-    return {i: part.view(rows[i], -1)[: len(shards[i])] for i, part in zip(order, parts, strict=True)}
+    packed = _exchange(dealt.view(-1), from_each, to_each, group)
+    if held:
+        torch._foreach_copy_([shard for shard, _ in held], places(packed))

@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from . import muon
 from .config import OptimConfig
 from .guard import StepGuard
+from .hardware import cpu_has_bf16
 from .ranks import Ranks
 from .sharding import local
 
@@ -19,13 +21,18 @@ def takes_muon(config: OptimConfig, name: str, dimensions: int) -> bool:
     return config.name == "muon" and ".blocks." in name and dimensions == 2 and ".lora_" not in name
 
 
+def _descend(tensors: list[Tensor], steps: list[Tensor], rate: float, decay: float, rejected: Tensor) -> None:
+    """tensor -= rate * (step + decay * tensor). A rejected step changes nothing, even if it is not finite."""
+    options: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False}
+    sgd(tensors, steps, [None] * len(tensors), fused=True, found_inf=rejected, lr=rate, weight_decay=decay, **options)
+
+
 class Optimizer:
     """Frozen parameters get no state."""
 
     def __init__(self, model: nn.Module, config: OptimConfig, ranks: Ranks, dtype: torch.dtype) -> None:
         self.config, self.ranks = config, ranks
-        # On a CPU, bf16 products can be many times slower than float32 ones.
-        self.muon_dtype = torch.float32 if ranks.device.type == "cpu" else dtype
+        self.muon_dtype = torch.float32 if ranks.device.type == "cpu" and not cpu_has_bf16() else dtype
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
         self.matrices = [name for name, each in self.parameters.items() if takes_muon(config, name, each.ndim)]
         self.momenta = {name: torch.zeros_like(self.parameters[name]) for name in self.matrices}
@@ -59,33 +66,30 @@ class Optimizer:
         accepted = self.guard.accepts(loss, norm)
         if self.config.clip is not None:
             torch._foreach_mul_(held, (self.config.clip / (norm + 1e-6)).clamp(max=1))
-        self._muon(grads, rate_factor, accepted)
-        self._adamw(grads, rate_factor, accepted)
+        rejected = (~accepted).float()
+        self._muon(grads, rate_factor, rejected)
+        self._adamw(grads, rate_factor, rejected)
         self.updates += accepted
         for parameter in self.parameters.values():
             parameter.grad = None
         return norm
 
-    def _muon(self, grads: dict[str, Tensor], rate_factor: float, accepted: Tensor) -> None:
+    def _muon(self, grads: dict[str, Tensor], rate_factor: float, rejected: Tensor) -> None:
+        """Each stage is one operation on all the matrices. The gradients' memory holds what passes between them."""
         config = self.config
-        rate = accepted * (rate_factor * (config.lr if config.muon_lr is None else config.muon_lr))
-        kept = 1 - rate * (config.weight_decay if config.muon_weight_decay is None else config.muon_weight_decay)
-        blend, rejected = accepted * (1 - config.muon_momentum), ~accepted
-
-        def direction(name: str) -> Tensor:
-            grad = grads[name].masked_fill_(rejected, 0)
-            momentum = local(self.momenta[name]).lerp_(grad, blend)
-            ahead = grad.lerp_(momentum, config.muon_momentum) if config.muon_nesterov else momentum
-            return ahead.to(self.muon_dtype)
-
+        held = [name for name in self.matrices if grads[name].numel()]
+        values, momenta = [grads[name] for name in held], [local(self.momenta[name]) for name in held]
+        _descend(momenta, values, config.muon_momentum - 1, -1.0, rejected)  # momentum += (1 - beta) (grad - momentum)
+        if held:
+            torch._foreach_lerp_(values, momenta, config.muon_momentum if config.muon_nesterov else 1.0)
+        shards = [grads[name] for name in self.matrices]
         for hands in self.rounds:
-            directions = {i: direction(self.matrices[i]) for hand in hands for i in hand}
-            for i, update in muon.orthogonalise_shards(hands, directions, self.shapes, self.ranks.shard_group).items():
-                # This gives the update the size of AdamW's, so that the two can share a rate.
-                size = 0.2 * max(self.shapes[i]) ** 0.5
-                local(self.parameters[self.matrices[i]]).mul_(kept).addcmul_(update, rate, value=-size)
+            muon.orthogonalise_shards(hands, shards, self.shapes, self.ranks.shard_group, self.muon_dtype)
+        rate = rate_factor * (config.lr if config.muon_lr is None else config.muon_lr)
+        decay = config.weight_decay if config.muon_weight_decay is None else config.muon_weight_decay
+        _descend([local(self.parameters[name]) for name in held], values, rate, decay, rejected)
 
-    def _adamw(self, grads: dict[str, Tensor], rate_factor: float, accepted: Tensor) -> None:
+    def _adamw(self, grads: dict[str, Tensor], rate_factor: float, rejected: Tensor) -> None:
         config = self.config
         for is_embedding in False, True:
             names = [n for n in self.means if n.endswith("embed.weight") == is_embedding and grads[n].numel()]
@@ -97,7 +101,7 @@ class Optimizer:
                 [],
                 list(self.updates.repeat(len(names)).unbind()),
                 fused=True,
-                found_inf=(~accepted).float(),  # the fused kernel then leaves everything as it is
+                found_inf=rejected,
                 amsgrad=False,
                 beta1=config.beta1,
                 beta2=config.beta2,

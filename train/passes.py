@@ -1,6 +1,6 @@
 """Passes over a global batch, in micro-batches: one for gradients and one for the held-out loss."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from .config import TrainConfig, TrainRecipe
 from .objective import Objective, Sequences
 from .probes import probe
 from .ranks import Ranks
-from .sharding import before_micro_batch, reshard
+from .sharding import micro_batch, reshard
 
 #: A micro-batch of pairs is cut to one of these eighths of its length: few, as each is compiled on its own.
 EIGHTHS = (1, 2, 3, 4, 6, 8)
@@ -27,18 +27,21 @@ class Split(NamedTuple):
     """This rank's part of a global batch."""
 
     micro_batches: list[Sequences]
-    #: The objective's counts over all ranks.
+    #: The objective's counts: this rank's own, until `among` gives those of all.
     counts: list[float]
+
+    def among(self, totals: list[float]) -> "Split":
+        return Split(self.micro_batches, [max(total, 1) for total in totals])
 
 
 def micro_batch_rows(config: TrainConfig, world: int) -> tuple[int, int]:
-    """How many micro-batches make a step, and the rows of each."""
+    """How many micro-batches make a step, and the rows of each. A size of `auto` must have been settled."""
     share = -(-config.batch_size // world)
-    passes = -(-share // (config.micro_batch_size or share))
+    passes = -(-share // int(config.micro_batch_size or share))
     return passes, -(-share // passes)
 
 
-def split(batch: Batch, passes: int, rows: int, objective: Objective, ranks: Ranks) -> Split:
+def split(batch: Batch, passes: int, rows: int, objective: Objective) -> Split:
     """Every rank makes the same passes at the same size: FSDP needs the first, and compiled blocks the second.
 
     A rank with too few rows adds padding, which no loss counts.
@@ -51,7 +54,7 @@ def split(batch: Batch, passes: int, rows: int, objective: Objective, ranks: Ran
         real, counted = positions < ends, positions >= starts
     tokens, real, counted = (F.pad(each, lack) for each in (tokens, real, counted))
     whole = Sequences(tokens, Labels.of(tokens, real, counted))
-    return Split(whole.split(rows), [max(count, 1) for count in ranks.total(*objective.counts(whole))])
+    return Split(whole.split(rows), objective.counts(whole))
 
 
 def longest_first(batch: Batch) -> Batch:
@@ -87,14 +90,21 @@ def batches_from(step: int, corpus: Corpus | Pairs, recipe: TrainRecipe, ranks: 
 
 
 def accumulate_gradients(
-    model: nn.Module, objective: Objective, batch: Split, config: TrainConfig, ranks: Ranks
+    model: nn.Module,
+    objective: Objective,
+    batch: Split,
+    config: TrainConfig,
+    ranks: Ranks,
+    before_last: Callable[[], None] = lambda: None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the global loss and its terms, still on the device."""
     totals = torch.zeros(1 + len(objective.names), device=ranks.device)
-    for index, micro_batch in enumerate(batch.micro_batches, 1):
-        before_micro_batch(model, config, is_last=index == len(batch.micro_batches))
-        measured = objective(model, micro_batch.to(ranks.device), batch.counts)
-        (measured.loss * ranks.world).backward()  # FSDP averages over the ranks, and the parts must add up
+    for index, sequences in enumerate(batch.micro_batches, 1):
+        if is_last := index == len(batch.micro_batches):
+            before_last()
+        with micro_batch(model, config, is_last):
+            measured = objective(model, sequences.to(ranks.device), batch.counts)
+            (measured.loss * ranks.world).backward()  # FSDP averages over the ranks, and the parts must add up
         totals += torch.cat([measured.loss.detach()[None], measured.terms])
     dist.all_reduce(totals)
     return totals[0], totals[1:]
@@ -109,7 +119,8 @@ class HeldOut:
         _, rows = micro_batch_rows(config, ranks.world)
         shares = ranks.gather(len(batch.tokens))
         self.windows, passes = sum(shares), max(-(-max(shares) // rows), 1)
-        self.batch = split(batch, passes, rows, objective, ranks)
+        own = split(batch, passes, rows, objective)
+        self.batch = own.among(ranks.total(*own.counts))
         # Each window's donor of concepts is half the set away, and so from another part of the text.
         everyones = torch.from_numpy(corpus.held_out(0, 1).tokens).roll(self.windows // 2, 0)
         donors = everyones[sum(shares[: ranks.rank]) :][: len(batch.tokens)]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..kernels.codes import nearest_codes
 from ..kernels.cross_entropy import IGNORE
+from ..kernels.routes import Routing
 from ..model.concepts import ConceptModel, Concepts, Signals
 from ..model.network import LanguageModel
 from ..model.routes import Router
@@ -44,9 +45,9 @@ def _add_concepts(sums: Sums, batch: Sequences, module: ConceptModel, _: object,
     sums["copy_code_accuracy"] += (codes[:, :-1][aimed] == target_codes).double().mean(1).sum()
 
 
-def _add_weights(sums: Sums, batch: Sequences, chunk: int, name: str, _: Router, __: object, weights: Tensor) -> None:
+def _add_weights(sums: Sums, batch: Sequences, chunk: int, name: str, _: Router, __: object, routing: Routing) -> None:
     real = batch.labels.real_concepts(chunk)[0] if name.startswith("concepts.") else batch.labels.real
-    sums[f"routes/{name}"] += F.pad(weights[real].double(), (0, 1), value=1).sum(0)  # the count comes last
+    sums[f"routes/{name}"] += F.pad(routing.weights()[real].double(), (0, 1), value=1).sum(0)  # the count comes last
 
 
 def _add_swaps(sums: Sums, model: LanguageModel, concepts: ConceptModel, batch: Sequences, donor: Tensor) -> None:

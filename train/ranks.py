@@ -15,10 +15,11 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from ..errors import InputError
 from ..settings import require
+from .node import allow_sockets, keep_compiler_caches_local, usable_gpus
 from .watchdog import Watchdog
 
 T = TypeVar("T")
-#: The time-out of collectives. The watchdog has the real one, as it can tell a slow rank from a hung one.
+#: The time-out of gloo. The watchdog has the real one, as it can tell a slow rank from a hung one.
 NEVER = timedelta(days=7)
 
 
@@ -32,7 +33,7 @@ class Ranks:
         timeout: timedelta | None = None,
         watchdog: Watchdog | None = None,
     ) -> None:
-        self.device, self.timeout, self.watchdog = device, timeout, watchdog or Watchdog()
+        self.device, self.watchdog = device, watchdog or Watchdog()
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.shards = min(shard_size or self.world, self.world)
         require(
@@ -47,7 +48,7 @@ class Ranks:
             self.mesh = init_device_mesh(device.type, (self.shards,), mesh_dim_names=("shard",))
         self.shard_group = self.mesh.get_group("shard")
         for group in self.mesh.get_all_groups():
-            if timeout is not None:  # a mesh's groups do not inherit it
+            if timeout is not None and dist.get_backend() != "fake":  # a mesh's groups do not inherit it
                 dist.distributed_c10d._set_pg_timeout(timeout, group)
         self.watchdog.groups += [dist.group.WORLD, *self.mesh.get_all_groups()]
         self.hosts = self.new_host_group()
@@ -57,15 +58,24 @@ class Ranks:
         return self.rank == 0
 
     def new_host_group(self) -> Any:
-        group = dist.new_group(backend="fake" if dist.get_backend() == "fake" else "gloo", timeout=self.timeout)
+        group = dist.new_group(backend="fake" if dist.get_backend() == "fake" else "gloo", timeout=NEVER)
         self.watchdog.groups.append(group)
         return group
 
-    def total(self, *values: float) -> list[float]:
-        """Sums over all ranks."""
+    def start_total(self, *values: float) -> Callable[[], list[float]]:
+        """Starts to sum over all ranks. The function returned gives the sums, and waits only if they are late."""
         summed = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(summed, group=self.hosts)
-        return summed.tolist()
+        work = dist.all_reduce(summed, group=self.hosts, async_op=True) if self.world > 1 else None
+
+        def result() -> list[float]:
+            if work is not None:
+                work.wait()
+            return summed.tolist()
+
+        return result
+
+    def total(self, *values: float) -> list[float]:
+        return self.start_total(*values)()
 
     def gather(self, value: T, group: Any = None) -> list[T]:
         values: list[Any] = [None] * self.world
@@ -98,9 +108,7 @@ class Ranks:
 
 def _device() -> torch.device:
     host = socket.gethostname()
-    if not torch.cuda.is_available():
-        has_gpus = os.environ.get("SLURM_GPUS_ON_NODE") and os.environ.get("CUDA_VISIBLE_DEVICES")
-        require(not has_gpus, f"Slurm gave this job GPUs, but PyTorch {torch.__version__} can use none on {host}")
+    if not usable_gpus():
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     require(index < count, f"launch.nproc is more than the {count} GPUs of {host}")
@@ -141,12 +149,17 @@ def join_ranks(shard_size: int | None = None, timeout_minutes: float = 30) -> It
     """Joins the job that torchrun describes in the environment; without one, this process is the job."""
     device, watchdog = _device(), Watchdog(timeout_minutes)
     rank, world = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if "RANK" in os.environ else (0, 1)
+    allow_sockets(world)
+    if device.type == "cuda":
+        keep_compiler_caches_local()
+    # Should the watchdog fail, NCCL ends the job. Ranks wait in it for no longer than another takes to compile.
+    timeout = timedelta(minutes=2 * watchdog.slow_minutes) if device.type == "cuda" else NEVER
     store = _meet(rank, world, timedelta(minutes=watchdog.slow_minutes)) if world > 1 else dist.HashStore()
     options: dict[str, Any] = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
     try:
         with watchdog.watching(store, rank, world):
-            dist.init_process_group(store=store, rank=rank, world_size=world, timeout=NEVER, **options)
-            ranks = Ranks(device, shard_size, NEVER, watchdog)
+            dist.init_process_group(store=store, rank=rank, world_size=world, timeout=timeout, **options)
+            ranks = Ranks(device, shard_size, timeout, watchdog)
             yield ranks
             watchdog.enter("the end", slow=True)
             ranks.total(0)  # the first rank has more to close, and launchers hurry the rest once one has left

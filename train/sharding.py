@@ -1,6 +1,7 @@
-"""Recomputation, compilation and FSDP2, applied to a model from outside."""
+"""Recomputation, compilation, mixed precision and FSDP2, applied to a model from outside."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -15,12 +16,21 @@ from ..model.block import Block
 from ..model.loading import placement
 from ..model.network import Head
 from ..model.snapshot import shard_rows
+from .compute_weights import ComputeWeights
 from .config import TrainConfig
 from .ranks import Ranks
+
+#: Inductor's checks of every tensor's size and alignment, at every call, are a tenth of a block's host time.
+UNCHECKED = {"size_asserts": False, "alignment_asserts": False}
 
 
 def compute_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
     return placement(device, None if config.precision == "auto" else config.precision)[1]
+
+
+def uses_fsdp(config: TrainConfig, world: int, is_narrow: bool) -> bool:
+    """On one rank, all that FSDP can save is the memory of a whole narrow copy of the weights."""
+    return world > 1 or (config.reshard and is_narrow)
 
 
 def blocks_of(model: nn.Module) -> list[Block]:
@@ -38,7 +48,7 @@ def _recomputed(block: Block, options: dict[str, Any], *args: Any) -> Tensor:
     return checkpoint(type(block).forward, block, *args, use_reentrant=False, preserve_rng_state=False, **options)
 
 
-def speed_up(model: nn.Module, recompute: str = "none", compiled: bool = False, backend: Any = "inductor") -> None:
+def speed_up(model: nn.Module, recompute: str = "none", compiled: bool = False, backend: Any = None) -> None:
     """Replaces each block's `forward`, which leaves names as they are and FSDP's hooks outside the graph."""
     blocks = blocks_of(model)
     options = {}
@@ -48,9 +58,10 @@ def speed_up(model: nn.Module, recompute: str = "none", compiled: bool = False, 
     if compiled:
         # Blocks share graphs: one for each length, kind of attention, and training or validation.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    compiler: dict[str, Any] = {"backend": backend} if backend else {"options": UNCHECKED}
     for block in blocks:
         function, arguments = (type(block).forward, ()) if recompute == "none" else (_recomputed, (options,))
-        runner: Any = torch.compile(function, dynamic=False, backend=backend) if compiled else function
+        runner: Any = torch.compile(function, dynamic=False, **compiler) if compiled else function
         block.forward = partial(runner, block, *arguments)  # type: ignore[method-assign]
 
 
@@ -69,23 +80,36 @@ def shard(model: nn.Module, ranks: Ranks, config: TrainConfig) -> None:
 
 def prepare(model: nn.Module, ranks: Ranks, config: TrainConfig) -> None:
     """Turns a model on the meta device into shards on this rank's device, with undefined values."""
-    speed_up(model, config.recompute, ranks.device.type == "cuda" if config.compile is None else config.compile)
+    speed_up(model, config.recompute, config.compiles_on(ranks.device.type))
+    dtype = compute_dtype(config, ranks.device)
     for parameter in model.parameters():
         if not parameter.requires_grad:  # with no updates to gather, it need be no wider than the arithmetic
-            parameter.data = parameter.data.to(compute_dtype(config, ranks.device))
-    shard(model, ranks, config)
+            parameter.data = parameter.data.to(dtype)
+    if uses_fsdp(config, ranks.world, dtype != torch.float32):
+        shard(model, ranks, config)
     model.to_empty(device=ranks.device)
+    if dtype != torch.float32 and not isinstance(model, FSDPModule):
+        model.compute_weights = ComputeWeights(model, dtype)  # type: ignore[assignment]
 
 
-def before_micro_batch(model: nn.Module, config: TrainConfig, is_last: bool) -> None:
-    """Gradients are reduce-scattered every time, as whole ones would not fit; replicas meet only once."""
-    assert isinstance(model, FSDPModule)
-    model.set_requires_all_reduce(is_last)
-    model.set_reshard_after_backward(is_last or config.reshard)
+@contextmanager
+def micro_batch(model: nn.Module, config: TrainConfig, is_last: bool) -> Iterator[None]:
+    """Around a forward and backward pass. After the last, the model's own weights have the step's gradients."""
+    if isinstance(model, FSDPModule):
+        # Gradients are reduce-scattered every time, as whole ones would not fit; replicas meet only once.
+        model.set_requires_all_reduce(is_last)
+        model.set_reshard_after_backward(is_last or config.reshard)
+    yield
+    if copies := getattr(model, "compute_weights", None):
+        copies.add_gradients()
+        if is_last:
+            copies.put_back()
 
 
 def reshard(model: nn.Module) -> None:
-    """Frees the gathered weights that a forward pass with no backward pass leaves behind."""
+    """Lets go of the weights that a forward pass with no backward pass leaves in place of the model's own."""
+    if copies := getattr(model, "compute_weights", None):
+        copies.put_back()
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from ..data.corpus import Batch
 from ..kernels.attention import attention_backend
 from ..kernels.check import Sizes, check_kernels
+from ..kernels.routes.ops import route_backend
 from ..model.config import ModelConfig
 from ..model.snapshot import OPTIMIZER, WEIGHTS
 from .attention_stats import attention_stats
@@ -22,12 +24,13 @@ from .folder import RunFolder, write_whole
 from .hardware import keep_freed_memory, peak_flops
 from .optimizer import Optimizer
 from .origin import Origin
-from .passes import HeldOut, accumulate_gradients, longest_first, micro_batch_rows, split, trimmed
+from .passes import HeldOut, Split, accumulate_gradients, longest_first, micro_batch_rows, split, trimmed
 from .ranks import Ranks
 from .reporting import say
 from .schedule import rate_factor
 from .sharding import compute_dtype, fill_shards, prepare
 from .task import task_of
+from .tuning import settle
 
 
 def kernel_sizes(model: ModelConfig) -> Sizes:
@@ -53,17 +56,19 @@ class Trainer:
         self.step, self.seconds = origin.step, origin.seconds
         self.saved_step = origin.step
         recipe = self.recipe
-        self.dtype = compute_dtype(recipe.train, ranks.device)
-        if ranks.device.type == "cuda":
+        stored = origin.optimizer.manifest if origin.resumed and origin.optimizer else None
+        self.config = config = settle(recipe, ranks, stored)
+        self.dtype = compute_dtype(config, ranks.device)
+        if ranks.device.type == "cpu":
+            keep_freed_memory()
+        elif config.kernels == "auto":
             with ranks.together():
                 check_kernels(kernel_sizes(recipe.model), ranks.device, self.dtype)
-        else:
-            keep_freed_memory()
 
         self.task, self.base = task_of(recipe), origin.base
         self.model: Any = self.task.model
         self.objective, self.flops_per_token = self.task.objective, self.task.flops_per_token
-        prepare(self.model, ranks, recipe.train)
+        prepare(self.model, ranks, config)
         self.optimizer = Optimizer(self.model, recipe.optim, ranks, self.dtype)
         with ranks.together():
             trained = origin.weights if origin.resumed else self.task.first_values(origin.weights)
@@ -79,10 +84,10 @@ class Trainer:
         self.tokenizer_name = None if is_file else origin.tokenizer
         self.checkpoints = Checkpointer(folder, recipe.checkpoint, ranks, tokenizer_file)
 
-        self.held_out = HeldOut(self.corpus, self.objective, recipe.train, ranks)
+        self.held_out = HeldOut(self.corpus, self.objective, config, ranks)
         self.change = None
         if origin.before is not None:
-            general = origin.general and {"general": HeldOut(origin.general, self.objective, recipe.train, ranks)}
+            general = origin.general and {"general": HeldOut(origin.general, self.objective, config, ranks)}
             self.change = Change({"val": self.held_out, **(general or {})}, origin.before)
             if not origin.resumed:
                 self.change.start(self.model)
@@ -103,10 +108,11 @@ class Trainer:
             held_out=self.corpus.held_out_identity(),
         )
         layout = f"{ranks.replicas} x {ranks.shards}" if ranks.replicas > 1 else str(ranks.world)
+        passes, rows = micro_batch_rows(self.config, ranks.world)
         say(
-            f"{recipe.run.name}: {size}; FSDP2 on {layout} {ranks.device.type} rank(s) in "
-            f"{str(self.dtype).removeprefix('torch.')}; attention by "
-            f"{attention_backend(ranks.device, self.dtype, recipe.model.head_size)}"
+            f"{recipe.run.name}: {size}; {'FSDP2' if isinstance(self.model, FSDPModule) else 'unsharded'} on {layout} "
+            f"{ranks.device.type} rank(s) in {str(self.dtype).removeprefix('torch.')}; {passes} micro-batch(es) of "
+            f"{rows}; {self._backends()}"
         )
         for line in self.corpus.summary(recipe.data_position(recipe.train.steps) + recipe.train.batch_size):
             say(line)
@@ -115,13 +121,20 @@ class Trainer:
         if resumed:
             say(f"Resuming from step {self.step}.")
 
-    def train_on(self, batch: Batch) -> dict[str, Tensor]:
+    def _backends(self) -> str:
+        model, device = self.recipe.model, self.ranks.device
+        windowed = model.window is not None and model.window < self.recipe.data.seq_len - 1
+        routes = "" if model.routes == "none" else f"routes by {route_backend(device, self.dtype).NAME}; "
+        return f"{routes}attention by {attention_backend(device, self.dtype, model.head_size, windowed)}"
+
+    def own_part(self, batch: Batch) -> Split:
+        parts = split(longest_first(batch), *micro_batch_rows(self.config, self.ranks.world), self.objective)
+        return parts if batch.responses is None else trimmed(parts, 2 * self.recipe.model.chunk)
+
+    def train_on(self, parts: Split, before_last: Callable[[], None]) -> dict[str, Tensor]:
         """Takes the next step. Its measurements stay on the device, and nothing here waits for them."""
-        config, self.step = self.recipe.train, self.step + 1
-        parts = split(longest_first(batch), *micro_batch_rows(config, self.ranks.world), self.objective, self.ranks)
-        if batch.responses is not None:
-            parts = trimmed(parts, 2 * self.recipe.model.chunk)
-        loss, terms = accumulate_gradients(self.model, self.objective, parts, config, self.ranks)
+        self.step += 1
+        loss, terms = accumulate_gradients(self.model, self.objective, parts, self.config, self.ranks, before_last)
         norm = self.optimizer.step(rate_factor(self.recipe, self.step), loss)
         self.sample = parts.micro_batches[0].split(1)[0]
         named = {f"loss/{name}": term for name, term in zip(self.objective.names, terms, strict=True)}
@@ -181,6 +194,7 @@ class Trainer:
             "data": self.corpus.identity(),
             "position": self.recipe.data_position(self.step),
             "seconds": self.seconds,
+            "precision": {self.ranks.device.type: self.config.precision},
             "optimizer": self.optimizer.scalars(),
             **({"base": asdict(self.base)} if self.base else {}),
             **({"before": asdict(self.change.before)} if self.change else {}),

@@ -12,13 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from typer.testing import CliRunner
 
-from ncp.analysis.memory import Layout, memory_by_part, total
 from ncp.analysis.plan import make_plan
 from ncp.errors import InputError
 from ncp.launch.cli import app
 from ncp.launch.recipe import load_recipe
 from ncp.model import Labels
 from ncp.model.weights import build_empty
+from ncp.train.memory import Layout, memory_by_part, total
 from ncp.train.objective import LanguageModelling, Sequences
 from ncp.train.optimizer import Optimizer
 from ncp.train.passes import Split, accumulate_gradients

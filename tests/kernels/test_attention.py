@@ -1,11 +1,45 @@
+import builtins
+import importlib
 import inspect
+import sys
 
 import pytest
 import torch
+from models import PLAIN, lively_model, random_tokens
 from torch.nn.attention import varlen
 
 from ncp.kernels import attention as module
+from ncp.kernels import flash
 from ncp.kernels.attention import attention, attention_backend, attention_definition
+from ncp.kernels.backend import using_kernels
+from ncp.train.sharding import speed_up
+
+CPU = torch.device("cpu")
+FLASH_4 = """
+import torch
+
+def _flash_attn_fwd(q, k, v, causal, window_size_left, window_size_right, return_lse, out, lse):
+    window = (-1, -1) if window_size_left is None else (window_size_left, window_size_right)
+    out.copy_(defined_flash_attn(q, k, v, causal, window))
+
+def _flash_attn_bwd(q, k, v, out, dout, lse, causal, window_size_left, window_size_right, dq, dk, dv):
+    distance = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
+    unseen = (distance < 0) | (distance > (q.shape[1] if window_size_left is None else window_size_left))
+    scale = q.shape[-1] ** -0.5
+    shares = (torch.einsum("bqhd,bkhd->bhqk", q, k) * scale).masked_fill(unseen, -torch.inf).softmax(-1)
+    by_score = scale * shares * (torch.einsum("bqhd,bkhd->bhqk", dout, v) - (dout * out).sum(-1).mT[..., None])
+    dq.copy_(torch.einsum("bhqk,bkhd->bqhd", by_score, k))
+    dk.copy_(torch.einsum("bhqk,bqhd->bkhd", by_score, q))
+    dv.copy_(torch.einsum("bhqk,bqhd->bkhd", shares, dout))
+"""
+#: The files of each, by path. flash-attn 2.8.3 has a `cute` of its own, which overwrites that of version 4.
+PACKAGES = {
+    "2": {"flash_attn/__init__.py": "flash_attn_func = defined_flash_attn"},
+    "3": {"flash_attn_interface.py": "def flash_attn_func(*a, **k): return defined_flash_attn(*a, **k), None"},
+    "4": {"flash_attn/cute/interface.py": FLASH_4, "flash_attn_4-4.0.0.dist-info/METADATA": "Name: flash-attn-4"},
+    "2's early cute": {"flash_attn/cute/interface.py": "def _flash_attn_bwd(q, k, v, out, dout, lse, causal): ..."},
+    "2's broken cute": {"flash_attn/cute/interface.py": "raise AttributeError('cutlass has no such thing')"},
+}
 
 
 def inputs(length):
@@ -31,19 +65,66 @@ def flash_attn_func(query, key, value, causal=False, window_size=(-1, -1)):
     return attention_definition(query, key, value, None if window_size[0] < 0 else window_size[0])
 
 
-@pytest.mark.parametrize(("generation", "expected"), [(9, "flash-attn 3"), (8, "flash-attn 2")])
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Writes packages that stand in for flash-attn's, and pretends that tensors are on a GPU of some generation."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(flash, "_modules", {})
+    monkeypatch.setattr(builtins, "defined_flash_attn", flash_attn_func, raising=False)
+
+    def write(generation, *versions):
+        monkeypatch.setattr(module, "_flash_generation", lambda *_: generation)
+        for name, text in {name: text for version in versions for name, text in PACKAGES[version].items()}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        importlib.invalidate_caches()
+
+    yield write
+    for name in [name for name in sys.modules if name.startswith("flash_attn")]:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize(
+    ("generation", "versions", "expected"),
+    [
+        (9, [], "SDPA, and varlen_attn for windows"),
+        (9, ["2"], "SDPA, and flash-attn 2 for windows"),
+        (8, ["2", "3", "4"], "SDPA, and flash-attn 2 for windows"),
+        (9, ["2", "3", "4"], "flash-attn 3"),
+        (10, ["2", "3", "4"], "flash-attn 4"),
+        (9, ["2", "2's early cute"], "SDPA, and flash-attn 2 for windows"),
+        (9, ["2", "2's broken cute"], "SDPA, and flash-attn 2 for windows"),
+        (9, ["4", "2", "2's early cute"], "SDPA, and flash-attn 2 for windows"),
+        (9, ["4", "2's broken cute"], "SDPA, and varlen_attn for windows"),
+    ],
+)
+def test_each_kind_of_layer_gets_the_best_sound_kernel_for_the_gpu(generation, versions, expected, install):
+    install(generation, *versions)
+    assert attention_backend(CPU, torch.bfloat16, 8) == expected
+    with using_kernels("torch"):
+        assert "flash" not in attention_backend(CPU, torch.bfloat16, 8)
+
+
+@pytest.mark.parametrize("version", ["2", "3", "4"])
 @pytest.mark.parametrize("window", [None, 3])
-def test_the_best_flash_attn_for_the_gpu_is_called(generation, expected, window, monkeypatch):
-    called = []
+def test_flash_attn_is_called_as_it_documents(version, window, install):
+    install(9, version)
+    results = []
+    for function in attention, attention_definition:
+        tensors = inputs(9).requires_grad_()
+        out = function(*tensors, window)
+        results.append([out, torch.autograd.grad(out.sin().sum(), tensors)])
+    torch.testing.assert_close(*results)
 
-    def installed(name):
-        return lambda *args, **options: called.append(name) or (flash_attn_func(*args, **options), None)
 
-    table = [(name, installed(name), generations) for name, _, generations in module._FLASH]
-    monkeypatch.setattr(module, "_FLASH", table)
-    monkeypatch.setattr(module, "_flash_generation", lambda *_: generation)
-    torch.testing.assert_close(attention(*inputs(9), window), attention_definition(*inputs(9), window))
-    assert called == [expected] == [attention_backend(torch.device("cpu"), torch.bfloat16, 8)]
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+def test_blocks_with_flash_attn_4_compile_whole(recompute, install):
+    install(9, "4")
+    torch._dynamo.reset()
+    model, tokens, graphs = lively_model(**PLAIN), random_tokens(1, 12), []
+    speed_up(model, recompute, compiled=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    model(tokens)
+    assert ["flash_attn_4" in graph.print_readable(print_output=False) for graph in graphs] == [True, True]
 
 
 def test_without_flash_attn_a_gpu_gets_pytorchs_windowed_kernel(monkeypatch):
@@ -59,6 +140,5 @@ def test_without_flash_attn_a_gpu_gets_pytorchs_windowed_kernel(monkeypatch):
         )
 
     monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(module, "_FLASH", [])
     monkeypatch.setattr(module, "_flash_generation", lambda *_: 9)
     torch.testing.assert_close(attention(*inputs(9), 3), attention_definition(*inputs(9), 3))

@@ -11,13 +11,18 @@ from hypothesis import strategies as st
 
 import ncp.kernels.check
 from ncp.errors import InputError
-from ncp.kernels import mix
-from ncp.kernels.check import TOLERANCE, Sizes, cases, check_kernels, largest_error
-from ncp.kernels.routes import Sources, StackedSources
+from ncp.kernels import native
+from ncp.kernels.backend import using_kernels
+from ncp.kernels.check import TOLERANCE, Sizes, _values_and_gradients, cases, check_kernels, largest_error
+from ncp.kernels.routes import Routing, Sources, StackedSources, by_cpp, by_torch, ops
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[2]
 CASES = {case.name: case for case in cases(Sizes())}
+
+
+def routes(sizes):
+    return [case for case in cases(sizes) if case.name.startswith("route")]
 
 
 @settings(max_examples=12, deadline=None, derandomize=True)
@@ -26,6 +31,53 @@ def test_the_cpu_path_is_the_definition(batch, chunk, extra, layers, segments, s
     sizes = Sizes(batch, chunk + extra, segments * segment_width, chunk, layers, segments)
     for case in cases(sizes):
         assert largest_error(case, CPU, torch.float64) < 1e-8, case.name
+
+
+@settings(max_examples=12, deadline=None, derandomize=True)
+@given(st.integers(1, 3), st.integers(1, 5), st.integers(0, 70), st.integers(1, 9), st.integers(6, 70))
+def test_the_cpp_routes_are_the_definition(batch, chunk, extra, layers, width):
+    for dtype in torch.float32, torch.bfloat16:
+        assert ops.route_backend(CPU, dtype) is by_cpp
+        for case in routes(Sizes(batch, chunk + extra, width, chunk, layers)):
+            assert largest_error(case, CPU, dtype) <= TOLERANCE[dtype], case.name
+
+
+def test_the_cpp_routes_give_the_same_bits_on_any_number_of_threads():
+    def results(threads):
+        torch.set_num_threads(threads)
+        try:
+            found = routes(Sizes(length=150))
+            return [_values_and_gradients(case.fused, case.inputs(CPU, torch.float32)) for case in found]
+        finally:
+            torch.set_num_threads(1)
+
+    torch.testing.assert_close(results(3), results(1), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_the_routes_are_pytorchs(compiler, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(by_cpp, "library", by_cpp.library.__wrapped__)
+    assert ops.route_backend(CPU, torch.float32) is by_torch
+    check_kernels(Sizes(), CPU, torch.float32)
+
+
+def test_a_library_is_built_once_and_again_when_its_source_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
+    for answer in 1, 1, 2:
+        (tmp_path / "tiny.cpp").write_text(f'extern "C" int answer() {{ return {answer}; }}')
+        assert native.build(tmp_path / "tiny.cpp").answer() == answer
+    assert len(list((tmp_path / "a cache/ncp").iterdir())) == 2
+
+
+def test_torch_kernels_are_pytorchs_and_sound_in_bf16():
+    with using_kernels("torch"):
+        assert (
+            ops.route_backend(CPU, torch.bfloat16)
+            is ops.route_backend(torch.device("cuda"), torch.bfloat16)
+            is by_torch
+        )
+        check_kernels(Sizes(), CPU, torch.bfloat16)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -38,7 +90,13 @@ def test_the_check_before_a_run_passes_sound_kernels(dtype):
 def test_the_check_before_a_run_names_a_wrong_kernel(monkeypatch):
     pool = ncp.kernels.check.pool_norm
     monkeypatch.setattr(ncp.kernels.check, "pool_norm", lambda x, **options: pool(x.roll(1, 1), **options))
-    with pytest.raises(InputError, match="the pooling kernel differs from its definition"):
+    with pytest.raises(InputError, match=r"the pooling kernel differs from its definition.*train\.kernels=torch"):
+        check_kernels(Sizes(), CPU, torch.bfloat16)
+
+
+def test_the_check_before_a_run_names_a_kernel_that_cannot_run(monkeypatch):
+    monkeypatch.setattr(ncp.kernels.check, "pool_norm", lambda *_, **__: open("no/ptxas"))  # noqa: SIM115
+    with pytest.raises(InputError, match=r"the pooling kernel cannot run on cpu: FileNotFound.*train\.kernels=torch"):
         check_kernels(Sizes(), CPU, torch.bfloat16)
 
 
@@ -50,7 +108,7 @@ def test_the_triton_kernels_are_their_definitions_in_the_interpreter():
     for result in found["results"]:
         assert result["errors"].keys() == CASES.keys()
         assert max(result["errors"].values()) <= TOLERANCE[getattr(torch, result["dtype"])], result
-    assert len(found["launches"]) == 9, found["launches"]
+    assert len(found["launches"]) == 11, found["launches"]
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -59,10 +117,9 @@ def test_the_triton_kernels_compile_well_at_the_released_sizes(capability):
     from compiled_kernels import compile_all
 
     kernels = {each.name: each for each in compile_all(capability)}
-    assert len(kernels) == 19
+    assert len(kernels) == 16
     assert [name for name, each in kernels.items() if each.spilled_bytes or not each.wide_loads] == []
-    assert max(each.traffic or 1 for each in kernels.values()) < 1.15
-    assert kernels["nearest code"].tensor_cores
+    assert kernels["codes_search: nearest code"].tensor_cores
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -73,16 +130,16 @@ def test_each_kernel_traces_into_one_graph(name):
 
 
 def test_frozen_sources_are_not_gathered_and_the_rest_once(monkeypatch):
-    gathered, gather = [], mix.gather
-    monkeypatch.setattr(mix, "gather", lambda states, *rest: gathered.append(len(states)) or gather(states, *rest))
+    gathered, gather = [], ops.route_gather
+    monkeypatch.setattr(ops, "route_gather", lambda *inputs: gathered.append(inputs[1].shape[3]) or gather(*inputs))
     torch.manual_seed(0)
     states = [torch.randn(2, 3, 8, dtype=torch.float64, requires_grad=wanted) for wanted in (False, True, False)]
-    base, weights, scale = (torch.randn(*shape, dtype=torch.float64) for shape in ((2, 7, 8), (2, 7, 3), (8,)))
+    base, first, scale = (torch.randn(*shape, dtype=torch.float64) for shape in ((2, 7, 8), (3, 8), (8,)))
 
     def gradient(kind):
         sources, x = kind(states, 4, 7, 2, 1e-6), base
         for reader in range(4):
-            x = sources.read(reader, x.sin(), weights, scale, scale)
+            x = sources.read(reader, Routing(x.sin(), first, first[:, :3], None, True), scale, scale)
         return torch.autograd.grad(x.sum(), states[1])
 
     torch.testing.assert_close(gradient(Sources), gradient(StackedSources))

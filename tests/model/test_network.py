@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from models import PLAIN, SMALL, VARIANTS, lively_model, random_tokens
+from models import PLAIN, SMALL, VARIANTS, lively_model, random_tokens, stack_the_routes
 from torch.utils.flop_counter import FlopCounterMode
 
 from ncp.kernels.attention import visible
@@ -169,7 +169,8 @@ def test_initial_values():
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_flops_agree_with_pytorchs_counter(variant):
+def test_flops_agree_with_pytorchs_counter(variant, monkeypatch):
+    stack_the_routes(monkeypatch)  # the counter cannot see into the fused ones
     model, tokens = lively_model(**VARIANTS[variant]), random_tokens(2, 24)
     config, aten = model.config, torch.ops.aten
 

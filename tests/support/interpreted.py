@@ -10,8 +10,8 @@ os.environ["TRITON_INTERPRET"] = "1"
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
-from ncp.kernels import mix_triton
 from ncp.kernels.check import Sizes, cases, largest_error
+from ncp.kernels.routes import by_triton
 
 launches, launch = Counter(), InterpretedFunction.run
 
@@ -28,7 +28,10 @@ def errors(name, sizes, dtype):
 
 InterpretedFunction.run = counted
 results = [errors("awkward", Sizes(length=7), torch.float32)]
-# Rows of several tiles, and more sources than one gather takes.
-mix_triton.WARP_TILE, mix_triton.SOURCES_A_GATHER = 8, 1
-results.append(errors("tiled", replace(Sizes(), batch=1, length=5, chunk=4, layers=2), torch.float16))
+# Rows of several tiles, several partial sums, and more sources than one group holds.
+by_triton.WARP_TILE, by_triton.GATHER["ROWS"] = 4, 2
+for settings in by_triton.WEIGH, by_triton.WEIGH_BACKWARD, by_triton.DOTS:
+    settings.update(BLOCK=16, SPAN=4)
+by_triton.GATHER["BLOCK"] = 16
+results.append(errors("tiled", replace(Sizes(), batch=1, length=5, width=20, chunk=4, layers=4), torch.float16))
 print(json.dumps({"results": results, "launches": launches}))

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ncp.model import ModelConfig, new_model
+from ncp.kernels.routes import StackedHistory, StackedSources
+from ncp.model import ModelConfig, concepts, decoder, new_model, stack
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 SMALL = ModelConfig(
@@ -43,6 +44,13 @@ def lively_model(dtype=torch.float32, **changes):
         for parameter in model.parameters():
             parameter += 0.2 * torch.randn(parameter.shape, generator=generator)
     return model
+
+
+def stack_the_routes(monkeypatch):
+    """Puts the routes' definitions in place of the fused ones."""
+    monkeypatch.setattr(stack, "History", StackedHistory)
+    for module in concepts, decoder:
+        monkeypatch.setattr(module, "Sources", StackedSources)
 
 
 def random_tokens(batch, length, vocab_size=SMALL.vocab_size, seed=0):

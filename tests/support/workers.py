@@ -5,6 +5,7 @@ import signal
 
 import torch
 from runs import small_recipe
+from torch.distributed.tensor import DTensor
 
 from ncp.data import sources
 from ncp.model.initial import InitialWeights
@@ -31,6 +32,10 @@ def sharded(config, rows, ranks, train_config, frozen=()):
     return model
 
 
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+
+
 def rows_of(state):
     return lambda name, _, start, stop: state[name][start:stop]
 
@@ -38,7 +43,7 @@ def rows_of(state):
 def initial_weights(config, shard_size):
     with join_ranks(shard_size) as ranks:
         model = sharded(config, InitialWeights(config, 7).rows, ranks, TrainConfig())
-        return {name: each.full_tensor().detach() for name, each in model.named_parameters()}
+        return {name: whole(each) for name, each in model.named_parameters()}
 
 
 def gradients(config, state, weights, batches_by_rank, train_config, frozen=()):
@@ -47,7 +52,7 @@ def gradients(config, state, weights, batches_by_rank, train_config, frozen=()):
         objective, batches = LanguageModelling(config, weights), batches_by_rank[ranks.rank]
         counts = ranks.total(*map(sum, zip(*map(objective.counts, batches), strict=True)))
         loss, _ = accumulate_gradients(model, objective, Split(batches, counts), train_config, ranks)
-        return loss, {name: p.grad.full_tensor() for name, p in model.named_parameters() if p.grad is not None}
+        return loss, {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
 
 
 def optimise(config, state, optim_config, grads_by_step, shard_size):
@@ -62,22 +67,22 @@ def optimise(config, state, optim_config, grads_by_step, shard_size):
                 parameter.grad = torch.zeros_like(parameter)
             fill_shards(((name, p.grad) for name, p in model.named_parameters()), rows_of(grads), ranks)
             optimizer.step(1.0, torch.tensor(1.0))
-        return {name: each.full_tensor().detach() for name, each in model.named_parameters()}, sum(counted)
+        return {name: whole(each) for name, each in model.named_parameters()}, sum(counted)
 
 
 def orthogonalise(matrices, scratch):
     with join_ranks() as ranks:
         shapes = [tuple(each.shape) for each in matrices]
         padded = [[*each.chunk(ranks.world), *[each[:0]] * ranks.world] for each in matrices]
-        mine, results = {i: parts[ranks.rank] for i, parts in enumerate(padded)}, {}
+        mine = [parts[ranks.rank].clone() for parts in padded]
         for hands in muon.deal(shapes, ranks.world, scratch):
-            results |= muon.orthogonalise_shards(hands, mine, shapes, ranks.shard_group)
-        return [results[i] for i in range(len(matrices))]
+            muon.orthogonalise_shards(hands, mine, shapes, ranks.shard_group, torch.float32)
+        return mine
 
 
 def train_recording_batches(shards, run_dir, changes):
-    seen, original = [], Trainer.train_on
-    Trainer.train_on = lambda self, batch: seen.append(batch.tokens.tolist()) or original(self, batch)
+    seen, original = [], Trainer.own_part
+    Trainer.own_part = lambda self, batch: seen.append(batch.tokens.tolist()) or original(self, batch)
     train(small_recipe(shards, run_dir, changes))
     return seen
 
@@ -90,10 +95,10 @@ def train_as_if_too_large_to_scan(recipe):
 def train_with_signal(recipe, rank, step, number=signal.SIGUSR1):
     original = Trainer.train_on
 
-    def train_on(self, batch):
+    def train_on(self, *arguments):
         if (self.ranks.rank, self.step + 1) == (rank, step):
             os.kill(os.getpid(), number)
-        return original(self, batch)
+        return original(self, *arguments)
 
     Trainer.train_on = train_on
     return train(recipe)

@@ -96,11 +96,11 @@ def test_ranks_micro_batches_and_recomputation_change_nothing(method, base, doma
 def test_vq_takes_no_gradient_through_the_encoder_or_the_concept_stack(base, domain, tmp_path, monkeypatch):
     tracked, original = {}, Trainer.train_on
 
-    def train_on(self, batch):
+    def train_on(self, *arguments):
         for name, module in self.model.named_modules():
             if isinstance(module, Block):
                 module.register_forward_hook(lambda _, __, out, name=name: tracked.update({name: out.requires_grad}))
-        measured = original(self, batch)
+        measured = original(self, *arguments)
         assert all(each.grad is None for each in self.model.parameters())  # a step clears only those that it applies
         return measured
 

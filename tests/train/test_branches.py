@@ -14,6 +14,7 @@ from ncp.model import load_model
 from ncp.model.loading import open_model
 from ncp.model.snapshot import FORMAT_VERSION
 from ncp.train.loop import train
+from ncp.train.sharding import local
 from ncp.train.trainer import Trainer
 
 QUICK = {"checkpoint.every": 2, "checkpoint.keep": None, "data.held_out.windows": 0}
@@ -42,10 +43,12 @@ def steps_taken(monkeypatch):
     """For each step: its tokens, and every weight and optimiser tensor before it."""
     taken, original = [], Trainer.train_on
 
-    def train_on(self, batch):
+    def train_on(self, *arguments):
         tensors = [*self.optimizer.parameters.items(), *self.optimizer.tensors()]
-        taken.append((batch.tokens.tolist(), {name: each.to_local().detach().clone() for name, each in tensors}))
-        return original(self, batch)
+        taken.append(
+            (arguments[0].micro_batches[0].tokens.tolist(), {name: local(each).clone() for name, each in tensors})
+        )
+        return original(self, *arguments)
 
     monkeypatch.setattr(Trainer, "train_on", train_on)
     return taken

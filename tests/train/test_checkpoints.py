@@ -35,8 +35,8 @@ def copy(reference, tmp_path):
 def after_step(monkeypatch, step, action):
     original = Trainer.train_on
 
-    def train_on(self, batch):
-        measured = original(self, batch)
+    def train_on(self, *arguments):
+        measured = original(self, *arguments)
         if self.step == step:
             action(self)
         return measured

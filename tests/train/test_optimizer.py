@@ -90,7 +90,8 @@ def test_fewer_rows_or_matrices_than_ranks(shapes, scratch):
     matrices = [torch.randn(shape, generator=generator) for shape in shapes]
     by_rank = on_ranks(3, workers.orthogonalise, matrices, scratch)
     for matrix, *parts in zip(matrices, *by_rank, strict=True):
-        torch.testing.assert_close(torch.cat(parts), newton_schulz(matrix), atol=1e-4, rtol=0)
+        size = 0.2 * max(matrix.shape) ** 0.5
+        torch.testing.assert_close(torch.cat(parts) / size, newton_schulz(matrix), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("ranks", [1, 8, 64, 512])

@@ -45,7 +45,7 @@ def test_probes_are_their_definitions():
     )
     assert len({found[f"probe/ntp{kind}"] for kind in ("", "_other_concepts", "_no_concepts")}) == 3
 
-    first = model.encoder.routers[0](model.encoder(model.embed(tokens)).raw[0]).mean((0, 1))
+    first = model.encoder.routers[0](model.encoder(model.embed(tokens)).raw[0]).weights().mean((0, 1))
     assert [found[f"routes/encoder/0/{source}"] for source in (0, 1)] == pytest.approx(first.tolist())
     assert sum(found[f"routes/decoder.concept_reads/1/{source}"] for source in (0, 1)) == pytest.approx(1)
 

@@ -149,7 +149,9 @@ def test_steps_that_do_not_log_never_read_the_device(shards, tmp_path, monkeypat
             return function(*args, **kwargs or {})
 
     original = Trainer.train_on
-    monkeypatch.setattr(Trainer, "train_on", lambda self, batch: steps.append(self.step + 1) or original(self, batch))
+    monkeypatch.setattr(
+        Trainer, "train_on", lambda self, *arguments: steps.append(self.step + 1) or original(self, *arguments)
+    )
     with Operations(), Conversions():
         run(shards, tmp_path, {"log.every": 3, "optim.spike_sigmas": 6, "train.micro_batch_size": 3})
     assert {step for during, _ in reads for step in during} == {3, 6}
@@ -184,7 +186,7 @@ def test_logs_tokens_and_held_out_loss_by_source(shards, tmp_path):
 def test_records_a_profile(shards, tmp_path):
     run(shards, tmp_path, {"log.profile_at": 2})
     events = json.loads(gzip.decompress((tmp_path / "profile" / "step-2.json.gz").read_bytes()))["traceEvents"]
-    assert sum(event.get("name") == "ncp::nearest_codes_backward" for event in events) == 3
+    assert sum(event.get("name") == "ncp::codebook_grad" for event in events) == 3
 
 
 def test_a_run_that_stays_non_finite_stops_with_its_weights_sound(shards, tmp_path):

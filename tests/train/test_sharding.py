@@ -4,11 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workers
-from models import SMALL, lively_model, random_tokens
+from models import SMALL, lively_model, random_tokens, stack_the_routes
 from runs import on_ranks
 
-from ncp.kernels.routes import StackedHistory, StackedSources
-from ncp.model import Labels, concepts, decoder, new_model, stack
+from ncp.model import Labels, new_model
 from ncp.train.config import LossConfig, TrainConfig
 from ncp.train.objective import Sequences
 from ncp.train.sharding import speed_up
@@ -27,9 +26,7 @@ def test_initial_weights_do_not_depend_on_the_ranks(world, shard_size):
 
 def defined_gradients(model, tokens, monkeypatch):
     """The loss as the docs define it, one unpadded row at a time, with routes stacked the obvious way."""
-    monkeypatch.setattr(stack, "History", StackedHistory)
-    for module in concepts, decoder:
-        monkeypatch.setattr(module, "Sources", StackedSources)
+    stack_the_routes(monkeypatch)
     ntp, z, ncp, vq = [], [], [], []
     for row, length in zip(tokens, LENGTHS[:-1], strict=False):
         output = model(row[None, :length])

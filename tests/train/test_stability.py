@@ -18,7 +18,9 @@ QUICK = {"checkpoint.every": 1, "checkpoint.keep": None, "data.held_out.windows"
 def at_step(monkeypatch, step, spoil):
     """`spoil` takes the optimiser and the loss just before the update, and returns the loss."""
     now, train_on, update = [], Trainer.train_on, Optimizer.step
-    monkeypatch.setattr(Trainer, "train_on", lambda self, batch: now.append(self.step + 1) or train_on(self, batch))
+    monkeypatch.setattr(
+        Trainer, "train_on", lambda self, *arguments: now.append(self.step + 1) or train_on(self, *arguments)
+    )
     monkeypatch.setattr(
         Optimizer, "step", lambda self, rate, loss: update(self, rate, spoil(self, loss) if now[-1] == step else loss)
     )

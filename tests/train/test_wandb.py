@@ -73,13 +73,13 @@ def test_a_resume_from_an_earlier_step_continues_one_run_with_the_new_values(sha
 def test_the_run_outlives_the_helper_process(shards, tmp_path, monkeypatch, capsys):
     original, before = Trainer.train_on, set(children(os.getpid()))
 
-    def train_on(self, batch):
+    def train_on(self, *arguments):
         if self.step == 1:
             new = set(children(os.getpid())) - before
             (helper,) = (pid for pid in new if Path(f"/proc/{pid}/comm").read_text() == "wandb-core\n")
             os.kill(helper, 9)
             wait_for(lambda: not is_running(helper))
-        return original(self, batch)
+        return original(self, *arguments)
 
     monkeypatch.setattr(Trainer, "train_on", train_on)
     assert saved_steps(run(shards, tmp_path / "run", LOGGED)) == [4, 6]

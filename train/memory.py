@@ -4,17 +4,25 @@ A step peaks at one of four moments; the estimate is the largest of them, by par
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ..kernels.cross_entropy import rows_a_slice
 from ..model.weights import parameter_shapes
-from ..train import muon
-from ..train.config import TrainRecipe
-from ..train.optimizer import takes_muon
-from ..train.passes import micro_batch_rows
+from . import muon
+from .config import TrainRecipe
+from .optimizer import takes_muon
+from .passes import micro_batch_rows
+from .sharding import uses_fsdp
 
 Parts = dict[str, float]
+GIB = 2**30
+#: Not for tensors: the CUDA context and NCCL's buffers, and the share that the allocator loses to fragments.
+RESERVED_GIB, FRAGMENTED = 3.0, 0.05
+#: Beside its rows, a micro-batch costs about as much as this many tokens: launches, and adding up its gradients.
+MICRO_BATCH_COST = 2048
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,15 @@ class Layout:
 
     @property
     def compiled(self) -> bool:
-        wanted = self.recipe.train.compile
-        return self.device_type == "cuda" if wanted is None else wanted
+        return self.recipe.train.compiles_on(self.device_type)
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return uses_fsdp(self.recipe.train, self.world, self.value_bytes < 4)
+
+    def changed(self, **settings: Any) -> "Layout":
+        """With other values in the train section."""
+        return replace(self, recipe=replace(self.recipe, train=replace(self.recipe.train, **settings)))
 
     def muon_shapes(self) -> list[muon.Shape]:
         shapes = parameter_shapes(self.recipe.model).items()
@@ -130,3 +145,25 @@ def _muon_scratch(layout: Layout, matrices: list[muon.Shape]) -> Parts:
 
 def total(parts: Parts) -> float:
     return sum(parts.values())
+
+
+def usable_bytes(gpu_bytes: float) -> float:
+    return (gpu_bytes - RESERVED_GIB * GIB) * (1 - FRAGMENTED)
+
+
+def best_micro_batch(layout: Layout, usable: float) -> int:
+    """The largest that fits, unless a smaller one saves more in padding. It is 1 if none fits."""
+    if layout.recipe.draft.layers is not None:  # whose memory is not modelled
+        return 1
+    share = -(-layout.recipe.train.batch_size // layout.world)
+
+    def is_too_large(size: int) -> bool:
+        return total(memory_by_part(layout.changed(micro_batch_size=size))) > usable
+
+    def cost(size: int) -> int:
+        return -(-share // size) * (size * layout.recipe.data.seq_len + MICRO_BATCH_COST)
+
+    if not is_too_large(share):  # tried apart, as it alone holds no gradients during a forward pass
+        return share
+    fitting = bisect_left(range(1, share), True, key=is_too_large)
+    return min(range(1, fitting + 1), key=cost, default=1)

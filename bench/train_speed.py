@@ -1,0 +1,110 @@
+"""Whole steps of the real training loop, with data and optimiser: `python bench/train_speed.py`.
+
+A GPU times ncp-190m against a plain model. A CPU times a small model under each setting that changes its speed.
+"""
+
+import gc
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import replace
+from io import StringIO
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from contenders import plain_of
+from measure import device_name, show, this_device
+
+from ncp.data.config import DataConfig, HeldOutConfig
+from ncp.model import ModelConfig
+from ncp.model.cost import flops_per_token
+from ncp.train.config import LogConfig, RunConfig, TrainConfig, TrainRecipe
+from ncp.train.hardware import peak_flops, synchronise
+from ncp.train.loop import train
+from ncp.train.trainer import Trainer
+
+T = TypeVar("T")
+#: The model of configs/ncp-190m.yaml, which a GPU node without OmegaConf could not read.
+NCP_190M = TrainRecipe(
+    model=ModelConfig(100_278, 768, 12, 3072, 6, 4, 6, segments=6),
+    data=DataConfig(seq_len=2048),
+    train=TrainConfig(batch_size=32, micro_batch_size=16, reshard=False),
+)
+SMALL = TrainRecipe(
+    model=ModelConfig(2048, 256, 4, 688, 4, 2, 4, segments=4, codes=32),
+    data=DataConfig(seq_len=256),
+    train=TrainConfig(batch_size=8),
+)
+
+
+def changed(recipe: TrainRecipe, **settings: Any) -> TrainRecipe:
+    return replace(recipe, train=replace(recipe.train, **settings))
+
+
+def plain(recipe: TrainRecipe) -> TrainRecipe:
+    return replace(recipe, model=plain_of(recipe.model))
+
+
+def before_each_step(recipe: TrainRecipe, steps: int, look: Callable[[], T]) -> list[T]:
+    """Trains on random tokens, and saves nothing. Only the last step logs."""
+    seen, train_on = [], Trainer.train_on
+
+    def watched(*arguments: Any) -> Any:
+        seen.append(look())
+        return train_on(*arguments)
+
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(StringIO()):
+        shard, length = Path(scratch, "tokens.npy"), recipe.data.seq_len
+        np.random.default_rng(0).integers(recipe.model.vocab, size=256 * length, dtype="<u4").tofile(shard)
+        data = DataConfig([str(shard)], dtype="uint32", seq_len=length, held_out=HeldOutConfig(windows=0))
+        log = LogConfig(every=steps, validate_every=None, attention_every=None)
+        recipe = replace(changed(recipe, steps=steps), run=RunConfig("timed", f"{scratch}/run"), data=data, log=log)
+        with patch.object(Trainer, "train_on", watched), patch.object(Trainer, "save"):
+            train(recipe)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return seen
+
+
+def step_seconds(recipe: TrainRecipe, steps: int = 12) -> float:
+    """The median, without the first two steps."""
+
+    def now() -> float:
+        synchronise(this_device()[0])
+        return time.perf_counter()
+
+    return statistics.median(end - start for start, end in pairwise(before_each_step(recipe, steps, now)[2:]))
+
+
+def figures(recipe: TrainRecipe, seconds: float) -> str:
+    speed = recipe.tokens_a_step / seconds
+    mfu = speed * flops_per_token(recipe.model, recipe.data.seq_len).total / peak_flops(*this_device())
+    return f"{seconds * 1e3:,.0f} ms, {speed:,.0f} tokens/s, MFU {mfu:.0%}"
+
+
+def main() -> None:
+    device, _ = this_device()
+    if device.type == "cuda":
+        recipes = {"plain": plain(NCP_190M), "NCP": NCP_190M}
+    else:
+        recipes = {
+            "float32, train.kernels=torch": changed(SMALL, precision="float32", kernels="torch"),
+            "float32": changed(SMALL, precision="float32", compile=False),
+            "float32, compiled": changed(SMALL, precision="float32", compile=True),
+            "precision auto": changed(SMALL, compile=False),
+            "precision auto, compiled": changed(SMALL, compile=True),
+        }
+    times = {name: step_seconds(recipe) for name, recipe in recipes.items()}
+    first = next(iter(times.values()))
+    rows = [[name, figures(recipes[name], each), f"{each / first:.2f}x"] for name, each in times.items()]
+    show(f"A whole step on {device_name(device)}", ("", "speed", "time over the first row's"), rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""The versions of flash-attn: which are installed, and which is the fastest on a GPU for a kind of layer."""
+
+import importlib
+import importlib.metadata
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Version(NamedTuple):
+    modules: tuple[str, ...]
+    #: The major compute capabilities that it is built for.
+    generations: tuple[int, ...]
+    largest_head: int
+    #: Without a window, PyTorch itself has version 2's kernel, and on Hopper cuDNN's at about twice its speed.
+    beats_sdpa: bool
+
+
+#: Best first.
+VERSIONS = {
+    "flash-attn 3": Version(("flash_attn_3.flash_attn_interface", "flash_attn_interface"), (9,), 256, True),
+    "flash-attn 4": Version(("flash_attn.cute.interface",), (9, 10), 128, True),
+    "flash-attn 2": Version(("flash_attn",), (8, 9, 10, 11, 12), 256, False),
+}
+_modules: dict[str, Any] = {}
+
+
+def _load(version: str) -> Any:
+    for name in VERSIONS[version].modules:
+        try:
+            if version != "flash-attn 4":
+                module = importlib.import_module(name)
+                return module if module.flash_attn_func else None
+            # flash-attn 2.8 has an early module of this name, whose backward pass has no window.
+            importlib.metadata.distribution("flash-attn-4")
+            module = importlib.import_module(name)
+            return module if "window_size_left" in inspect.signature(module._flash_attn_bwd).parameters else None
+        except Exception:  # not installed, or built for other versions of what it needs
+            continue
+    return None
+
+
+def best(generation: int, head_size: int, windowed: bool) -> str | None:
+    for name, version in VERSIONS.items():
+        if generation in version.generations and head_size <= version.largest_head and (windowed or version.beats_sdpa):
+            if name not in _modules:
+                _modules[name] = _load(name)
+            if _modules[name] is not None:
+                return name
+    return None
+
+
+def attend(version: str, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+    """For a version that `best` has named."""
+    if version == "flash-attn 4":
+        return _flash_attn_4(query, key, value, window)[0]
+    limits = {} if window is None else {"window_size": (window, 0)}
+    result = _modules[version].flash_attn_func(query, key, value, causal=True, **limits)
+    return result[0] if isinstance(result, tuple) else result
+
+
+# Version 4 cannot be traced, and a graph break inside a recomputed block would leave the whole block uncompiled.
+# So its two passes are operators.
+
+
+def _limits(window: int | None) -> dict[str, Any]:
+    return {"causal": True, "window_size_left": window, "window_size_right": None if window is None else 0}
+
+
+def _results(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    batch, length, heads, _size = query.shape
+    return query.new_empty(query.shape), query.new_empty(batch, heads, length, dtype=torch.float32)
+
+
+@torch.library.custom_op("ncp::flash_attn_4", mutates_args=())
+def _flash_attn_4(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
+    out, lse = _results(query)
+    with torch.cuda.device_of(query):
+        inputs = (each.detach() for each in (query, key, value))
+        _modules["flash-attn 4"]._flash_attn_fwd(*inputs, return_lse=True, out=out, lse=lse, **_limits(window))
+    return out, lse
+
+
+def _grads(query: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    return query.new_empty(query.shape), query.new_empty(query.shape), query.new_empty(query.shape)
+
+
+@torch.library.custom_op("ncp::flash_attn_4_backward", mutates_args=())
+def _flash_attn_4_backward(
+    query: Tensor, key: Tensor, value: Tensor, out: Tensor, grad: Tensor, lse: Tensor, window: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    dq, dk, dv = _grads(query)
+    with torch.cuda.device_of(query):
+        inputs = (each.detach() for each in (query, key, value, out, grad, lse))
+        _modules["flash-attn 4"]._flash_attn_bwd(*inputs, dq=dq, dk=dk, dv=dv, **_limits(window))
+    return dq, dk, dv
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output)
+    ctx.window = inputs[3]
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    query, key, value, out, lse = ctx.saved_tensors
+    return *_flash_attn_4_backward(query, key, value, out, grad, lse, ctx.window), None
+
+
+_flash_attn_4.register_fake(_results)
+_flash_attn_4_backward.register_fake(_grads)
+_flash_attn_4.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,146 @@
+"""`ops.py` on a GPU: the launches of `triton_kernels.py`."""
+
+import torch
+from torch import Tensor
+
+from ..pool_triton import whole_row
+from . import triton_kernels as kernels
+
+NAME = "Triton"
+#: Lists of states are padded to a multiple of this, so that one compiled kernel serves all the layers of a model.
+TABLE = 20
+#: Values of a 16-bit type that one warp moves with one 16-byte access a thread.
+WARP_TILE = 256
+#: The least size of a side of `tl.dot`.
+DOT = 16
+
+MIX_WARPS = 4
+DOTS = {"BLOCK": 256, "SPAN": 32, "STAGES": 1, "num_warps": 8}
+WEIGH = {"SPAN": 32, "BLOCK": 128, "num_warps": 4, "num_stages": 4}
+WEIGH_BACKWARD = {"SPAN": 32, "BLOCK": 128, "num_warps": 4, "num_stages": 3}
+GATHER = {"BLOCK": 256, "ROWS": 8, "num_warps": 4, "num_stages": 3}
+
+
+def _ceil(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def _power_of_2(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
+def _table(states: list[Tensor], multiple: int = TABLE) -> tuple[Tensor, ...]:
+    return (*states, *states[:1] * (-len(states) % multiple))
+
+
+def _lanes(count: int) -> int:
+    """Room for one number a source."""
+    return max(_power_of_2(count), 32)
+
+
+def _mix(
+    sources: list[Tensor],
+    weights: Tensor,
+    base: Tensor | None,
+    out: Tensor,
+    moments: Tensor | None = None,
+    rate: int = 1,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+) -> None:
+    batch, length, width = out.shape
+    block = min(_power_of_2(width), WARP_TILE * MIX_WARPS)
+    kernels.route_mix[(batch * length * _ceil(width, block),)](
+        *(_table(sources), moments, weights, out if base is None else base, scale, shift, out),
+        *(len(sources), batch, length, rate, int(base is not None), width, block),
+        num_warps=max(block // WARP_TILE, 1),
+    )
+
+
+def route(
+    x: Tensor,
+    sources: list[Tensor],
+    moments: Tensor | None,
+    rate: int,
+    first: Tensor | None,
+    second: Tensor,
+    static: Tensor | None,
+    softmax: bool,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    out: Tensor,
+    hidden: Tensor,
+    weights: Tensor,
+) -> None:
+    batch, length, width = x.shape
+    if first is not None:
+        kernels.route_weigh[(_ceil(batch * length, WEIGH["SPAN"]),)](
+            *(x, first, second, second if static is None else static, hidden, weights),
+            *(len(sources), batch * length, int(static is not None), int(softmax), width),
+            LANES=_lanes(len(sources)),
+            **WEIGH,
+        )
+    _mix(sources, weights, None if scale is None else x, out, moments, rate, scale, shift)
+
+
+def route_backward(
+    grad: Tensor,
+    base: Tensor | None,
+    x: Tensor,
+    sources: list[Tensor],
+    moments: Tensor | None,
+    rate: int,
+    hidden: Tensor,
+    weights: Tensor,
+    first: Tensor | None,
+    second: Tensor,
+    softmax: bool,
+    scale: Tensor | None,
+    by_x: Tensor,
+    by_first: Tensor,
+    by_tail: Tensor,
+    by_channel: Tensor,
+) -> None:
+    batch, length, width = grad.shape
+    count, positions, lanes = len(sources), batch * length, _lanes(len(sources))
+    tiles, parts = _ceil(width, DOTS["BLOCK"]), _ceil(positions, DOTS["SPAN"])
+    dots = weights.new_empty(tiles, count, positions)
+    channel_sums = None if scale is None else weights.new_empty(parts, 2, width)
+    kernels.route_dots[(parts * tiles,)](
+        grad, _table(sources), moments, weights, scale, dots, channel_sums, count, batch, length, rate, width, **DOTS
+    )
+    if channel_sums is not None:
+        torch.sum(channel_sums, 0, out=by_channel)
+    if first is None:
+        return
+    parts = _ceil(positions, WEIGH_BACKWARD["SPAN"])
+    by_hidden, tail_sums = grad.new_empty(positions, lanes), weights.new_empty(parts, count + 1, count)
+    kernels.route_weigh_backward[(parts,)](
+        *(dots, hidden, weights, first, second, grad if base is None else base, by_x, by_hidden, tail_sums),
+        *(count, positions, int(base is not None), int(softmax), width, tiles),
+        LANES=lanes,
+        **WEIGH_BACKWARD,
+    )
+    if len(by_first):
+        torch.mm(by_hidden[:, :count].T, x.view(positions, width), out=by_first)
+        by_tail.copy_(tail_sums.sum(0))
+
+
+def route_sum(states: list[Tensor], weights: Tensor, base: Tensor | None, out: Tensor) -> None:
+    _mix(states, weights, base, out)
+
+
+def route_gather(grads: list[Tensor], weights: Tensor, scales: Tensor, rate: int, out: Tensor) -> None:
+    count, batch, rows, width = out.shape
+    table = _table(grads, max(_power_of_2(len(grads)), DOT))
+    grid = (_ceil(batch * rows, GATHER["ROWS"]) * _ceil(width, GATHER["BLOCK"]), _ceil(count, DOT))
+    kernels.route_gather[grid](
+        *(table, weights, scales, out),
+        *(count, len(grads), batch, weights.shape[1], rate, width, len(table), DOT),
+        **GATHER,
+    )
+
+
+def route_moments(sources: list[Tensor], eps: float, out: Tensor) -> None:
+    batch, rows, width = sources[0].shape
+    kernels.route_moments[(batch * rows, len(sources))](_table(sources), out, eps, **whole_row(width))

@@ -1,0 +1,75 @@
+"""What a rank needs of its machine before it joins a job."""
+
+import ctypes
+import os
+import resource
+import socket
+import warnings
+
+import torch
+
+from ..errors import InputError
+from ..settings import require
+
+#: The first rank has two to the job's store for each rank, and every rank one for each in up to five gloo groups.
+SOCKETS_A_RANK, OTHER_FILES = 7, 256
+#: For a driver of each major CUDA version, PyTorch's name for a build that it runs.
+BUILDS = {12: "cu126", 13: "cu130"}
+
+
+def _driver_version() -> int | None:
+    """The newest CUDA that NVIDIA's driver runs, such as 12080, if this process may use one of its GPUs."""
+    count, version = ctypes.c_int(), ctypes.c_int()
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return None if failed or not count.value or driver.cuDriverGetVersion(ctypes.byref(version)) else version.value
+
+
+def usable_gpus() -> int:
+    """Refuses a machine whose GPUs PyTorch cannot use, or its CPUs would take the run in silence."""
+    with warnings.catch_warnings(action="ignore"):
+        if torch.cuda.is_available():
+            return torch.cuda.device_count()
+    visible, host = os.environ.get("CUDA_VISIBLE_DEVICES"), socket.gethostname()
+    if visible in ("", "-1"):
+        return 0
+    if (driver := _driver_version()) is not None:
+        major, release = driver // 1000, torch.__version__.partition("+")[0]
+        built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
+        build = BUILDS.get(min(major, max(BUILDS)))
+        install = f"pip install torch=={release}+{build} --index-url https://download.pytorch.org/whl/{build}"
+        raise InputError(
+            f"{host} has GPUs that PyTorch {release} cannot use: it is built for {built}, and the driver runs CUDA "
+            f"{major}.{driver % 1000 // 10}. {f'Install the build for it: {install}' if build else 'Update the driver'}"
+            " (or, to use the CPU, set CUDA_VISIBLE_DEVICES to nothing)"
+        )
+    given = os.environ.get("SLURM_GPUS_ON_NODE") and visible
+    require(not given, f"Slurm gave this job GPUs, but PyTorch {torch.__version__} can use none on {host}")
+    return 0
+
+
+def allow_sockets(world: int) -> None:
+    """The usual soft limit of 1,024 open files is too low for some hundred ranks."""
+    needed = SOCKETS_A_RANK * world + OTHER_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < needed + 1024:
+        require(
+            hard == resource.RLIM_INFINITY or hard >= needed,
+            f"{world} ranks need {needed} open files, and {socket.gethostname()} allows {hard}: raise ulimit -Hn",
+        )
+        wanted = needed + 1024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
+def keep_compiler_caches_local() -> None:
+    """Triton's own choice is the home folder, where ranks on several nodes trip over each other's files.
+
+    Inductor's cache is in the node's temporary folder.
+    """
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    if not os.environ.keys() & {"TRITON_CACHE_DIR", "TRITON_HOME"}:
+        os.environ["TRITON_CACHE_DIR"] = os.path.join(cache_dir(), "triton")
