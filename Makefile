@@ -4,9 +4,11 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # Peers that tests and benchmarks compare us with. Their own pins clash with ours, so they come without them.
 PEERS := ai2-olmo-core cached-path bettermap dataclass-extensions importlib_resources ncp-olmo-eval
-BENCHMARKS := step_speed kernel_speed compiled_kernels planned_memory data_speed decode_speed adapt_speed
+# The oldest PyTorch that we support, and the pinned one. Each of their CUDA builds takes 5 GB in build/.
+CUDA_TORCHES := 2.11.0 $(shell sed -n 's/^torch==//p' constraints.txt)
+BENCHMARKS := step_speed train_speed kernel_speed compiled_kernels planned_memory data_speed decode_speed adapt_speed
 
-.PHONY: demo test test-cluster test-install lint typecheck bench gpu-check docs
+.PHONY: demo test test-cluster test-cuda bench-host test-install lint typecheck bench gpu-check docs
 
 demo: $(VENV)/.demo shards/demo/manifest.json
 	$(BIN)/ncp train demo
@@ -24,6 +26,12 @@ test: $(VENV)/.dev
 test-cluster: $(VENV)/.dev
 	$(BIN)/pytest -m cluster
 
+test-cuda:
+	$(MAKE) --jobs 2 --output-sync --keep-going $(addprefix test-cuda-,$(CUDA_TORCHES))
+
+test-cuda-%: build/cuda-%/.ready
+	build/cuda-$*/bin/pytest -m cuda tests/cuda -p no:cacheprovider --durations 20
+
 test-install: $(VENV)/.dev
 	$(BIN)/pytest -m install
 
@@ -40,6 +48,10 @@ typecheck: $(VENV)/.dev
 bench: $(VENV)/.dev
 	failed=0; for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || failed=1; done; exit $$failed
 
+# BEFORE may name a commit to compare with.
+bench-host: build/cuda-2.11.0/.ready
+	build/cuda-2.11.0/bin/python tests/cuda/null_gpu.py bench/host_work.py $(BEFORE)
+
 # It installs nothing, as a GPU node may have no network.
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) bench/gpu_check.py
@@ -50,8 +62,19 @@ docs: $(VENV)/.demo
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# The pin takes any build of that PyTorch, so one that was put in for an older driver stays.
 $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[report]'
+	touch $@
+
+# With ===, pip does not take a build with a suffix, such as +cpu. That PyTorch then chooses its own Triton.
+.PRECIOUS: build/cuda-%/.ready
+build/cuda-%/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -Ev '^(torch|triton|setuptools)==' constraints.txt >$(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint $(@D)/constraints.txt \
+		'torch===$*' --editable '.[lora]' boto3 dill google-cloud-storage pandas pytest
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-deps $(PEERS)
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python

@@ -16,6 +16,9 @@ from ..train.passes import micro_batch_rows
 
 #: Bytes a second into one GPU from other nodes: a 400 Gb/s link for each.
 NETWORK = 50e9
+#: Seconds of the host's work in a compiled micro-batch: for each block, for each route, and FSDP's for each tensor.
+#: Fitted to bench/host_work.py. Recomputing a block costs the host a third more.
+HOST_A_BLOCK, HOST_A_ROUTE, HOST_A_SHARDED_TENSOR = 2.2e-3, 0.9e-3, 0.15e-3
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Plan:
     fits: bool
     #: Bytes into one GPU in one step, by purpose.
     communication: Parts
+    #: What the host needs to launch a step. The GPU waits for it if that is longer than its own work.
+    host_seconds: float
     step_seconds: float
     muon_share: float
     gpu_hours: float
@@ -63,6 +68,25 @@ def _muon_seconds(layout: Layout, flops_per_s: float) -> float:
 
     rounds = muon.deal(shapes, layout.shards)
     return sum(max(sum(seconds(shapes[i]) for i in hand) for hand in hands) for hands in rounds)
+
+
+def _host_seconds(layout: Layout) -> float:
+    model, train = layout.recipe.model, layout.recipe.train
+    names = parameter_shapes(model)
+    routes = sum(name.endswith(".first") or "forecast_diags" in name for name in names) + model.has_concepts
+    blocks = (model.layers + model.mtp) * (1 if train.recompute == "none" else 4 / 3)
+    a_pass = HOST_A_BLOCK * blocks + HOST_A_ROUTE * routes + HOST_A_SHARDED_TENSOR * len(names) * layout.uses_fsdp
+    return micro_batch_rows(train, layout.world)[0] * a_pass
+
+
+def _how_to_keep_busy(layout: Layout, usable: float) -> str:
+    passes, _ = micro_batch_rows(layout.recipe.train, layout.world)
+    largest = layout.changed(micro_batch_size=best_micro_batch(layout, usable))
+    if micro_batch_rows(largest.recipe.train, layout.world)[0] < passes:
+        return "set train.micro_batch_size=auto"
+    if passes > 1:
+        return "make room for larger micro-batches"
+    return "raise train.batch_size" + (", or use fewer GPUs" if layout.world > 1 else "")
 
 
 def _remedies(layout: Layout) -> Iterator[dict[str, Any]]:
@@ -108,11 +132,17 @@ def make_plan(recipe: TrainRecipe, gpus: int, gpu: str, mfu: float) -> Plan:
         layout = layout.changed(micro_batch_size=best_micro_batch(layout, usable))
     passes, rows = micro_batch_rows(layout.recipe.train, gpus)
     muon_seconds = _muon_seconds(layout, speed)
-    step_seconds = passes * rows * recipe.data.seq_len * flops / speed + muon_seconds
+    gpu_seconds, host_seconds = passes * rows * recipe.data.seq_len * flops / speed, _host_seconds(layout)
+    step_seconds = max(gpu_seconds, host_seconds) + muon_seconds
     memory = memory_by_part(layout)
     communication, fits = _communication(layout), total(memory) <= usable
 
     advice = [] if fits else [_how_to_fit(layout, usable)]
+    if host_seconds > gpu_seconds:
+        advice.append(
+            f"It is host-bound: launching a step takes about {host_seconds:.2g} s, and the GPU's work "
+            f"{gpu_seconds:.2g} s. To keep the GPU busy, {_how_to_keep_busy(layout, usable)}."
+        )
     if (padding := 1 - train.batch_size / (passes * rows * gpus)) > 0.05:
         advice.append(f"{padding:.0%} of the work is padding: train.batch_size ({train.batch_size}) divides unevenly.")
     if muon_seconds > 0.03 * step_seconds and layout.shards < gpus:
@@ -128,6 +158,7 @@ def make_plan(recipe: TrainRecipe, gpus: int, gpu: str, mfu: float) -> Plan:
         usable_memory=usable,
         fits=fits,
         communication=communication,
+        host_seconds=host_seconds,
         step_seconds=step_seconds,
         muon_share=muon_seconds / step_seconds,
         gpu_hours=steps * step_seconds * gpus / 3600,

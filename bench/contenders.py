@@ -99,7 +99,8 @@ def transformers_olmo3(config: ModelConfig, tokens: Tensor, dtype: torch.dtype, 
     return Contender(model, lambda: model(tokens, labels=tokens).loss)
 
 
-def olmo_core(config: ModelConfig, tokens: Tensor, dtype: torch.dtype, compiled: bool) -> Contender:
+def olmo_core_model(config: ModelConfig, tokens: Tensor) -> Any:
+    """On the meta device."""
     from olmo_core.nn.attention import AttentionBackendName, SlidingWindowAttentionConfig
     from olmo_core.nn.attention.flash_attn_api import has_flash_attn_2
     from olmo_core.nn.feed_forward import FeedForwardConfig
@@ -108,7 +109,7 @@ def olmo_core(config: ModelConfig, tokens: Tensor, dtype: torch.dtype, compiled:
     keys = config.window + 1 if config.window and config.window + 1 < tokens.shape[1] else None
     windows = SlidingWindowAttentionConfig([keys, keys, keys, -1], False, True) if keys else None
     flash = tokens.is_cuda and has_flash_attn_2()
-    model = TransformerConfig.llama_like(
+    return TransformerConfig.llama_like(
         d_model=config.width,
         vocab_size=-(-config.vocab // 128) * 128,  # as its recipes pad it
         n_layers=config.decoder_layers,
@@ -120,6 +121,10 @@ def olmo_core(config: ModelConfig, tokens: Tensor, dtype: torch.dtype, compiled:
         sliding_window=windows,
         attn_backend=AttentionBackendName.flash_2 if flash else AttentionBackendName.torch,
     ).build(init_device="meta")
+
+
+def olmo_core(config: ModelConfig, tokens: Tensor, dtype: torch.dtype, compiled: bool) -> Contender:
+    model = olmo_core_model(config, tokens)
     _materialise(model, tokens, dtype)
     if compiled:
         model.apply_compile()

@@ -33,6 +33,16 @@ STAGES = [
 LARGE_PARTS, LARGE_CARD_GIB = ("kernels", "warm-prototype", "warm-8.9b", "warm-190m", "warm-peers"), 75
 #: In all, on a large card with 16 CPU cores. Fewer cores compile more slowly, and get more time.
 GPU_SECONDS = 540
+#: Prints the first GPU's GiB, or 0 if there is none. GPUs that PyTorch cannot use must not pass for none.
+PROBE = """
+import sys, torch
+from ncp.errors import InputError
+from ncp.train.node import usable_gpus
+try:
+    print(usable_gpus() and torch.cuda.get_device_properties().total_memory / 2**30)
+except InputError as error:
+    sys.exit(f"error: {error}")
+"""
 #: A row is [part, what, result, verdict]; the verdicts are ok, missed (a target), measured (it has none here),
 #: skipped and FAILED.
 Row = list[str]
@@ -76,17 +86,19 @@ def main() -> None:
     options = parser.parse_args()
     options.logs.mkdir(parents=True, exist_ok=True)
     started, rows = time.monotonic(), []
-    size = "torch.cuda.get_device_properties().total_memory / 2**30 if torch.cuda.is_available() else 0"
-    probe = [sys.executable, "-c", f"import torch; print({size})"]
-    gib, cores = float(subprocess.run(probe, stdout=subprocess.PIPE, check=True).stdout), os.cpu_count() or 1
-    large_turns = Semaphore(len(LARGE_PARTS) if gib >= LARGE_CARD_GIB else 1)
-    patience = max(16 / cores, 1 if gib >= LARGE_CARD_GIB else 2)
+    cores = os.cpu_count() or 1
 
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "ncp").symlink_to(HERE.parent)  # so that this checkout need not be installed
         paths = os.pathsep.join(filter(None, [scratch, os.environ.get("PYTHONPATH")]))
         environment = {**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
         environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(cores, 4)))  # for each of many parts
+        probe = subprocess.run([sys.executable, "-c", PROBE], stdout=subprocess.PIPE, env=environment)
+        if probe.returncode:
+            sys.exit(probe.returncode)
+        gib = float(probe.stdout)
+        large_turns = Semaphore(len(LARGE_PARTS) if gib >= LARGE_CARD_GIB else 1)
+        patience = max(16 / cores, 1 if gib >= LARGE_CARD_GIB else 2)
 
         def run(name: str, limit: int) -> list[Row]:
             with large_turns if name in LARGE_PARTS else nullcontext():

@@ -123,7 +123,11 @@ def tasks(scratch: Path) -> Iterator[Check]:
 
     @torch.no_grad()
     def cached() -> tuple[str, str]:
-        model, tokens, cache = load_model(base, DEVICE, DTYPE), torch.arange(LENGTH, device=DEVICE)[None], Cache(1)
+        model, tokens, cache = (
+            load_model(base, DEVICE, DTYPE),
+            torch.arange(LENGTH, device=DEVICE)[None] % MODEL.vocab,
+            Cache(1),
+        )
         parts = [model.extend(cache, part) for part in tokens.split([LENGTH - 9, 1, 1, 6, 1], 1)]
         found, expected = model.head(torch.cat(parts, 1)).float(), model(tokens).logits.float()
         error = ((found - expected).norm() / expected.norm()).item()

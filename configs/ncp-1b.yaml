@@ -12,7 +12,6 @@ model:
 train:
   steps: 15024 # 25.6B tokens
   batch_size: 832
-  micro_batch_size: 8
 optim:
   lr: 2.06e-3
   warmup_steps: 751

@@ -27,7 +27,7 @@ data: # Dolma 3, from Ai2's public host. For a long run, copy it and point mix_b
 train:
   steps: 1366138 # 5.73T tokens
   batch_size: 512
-  micro_batch_size: 1
+  micro_batch_size: auto
 loss: # inferred: weights of 1 beside a next-token loss that is summed over 8192 tokens
   ncp: 1.220703125e-4
   vq: 1.220703125e-4

@@ -34,25 +34,38 @@ def uses_triton(device: torch.device) -> bool:
     return _TRITON_INSTALLED and not _torch_only and (device.type == "cuda" or _INTERPRETED)
 
 
+def _first_tensor(argument: Tensor | list[Tensor]) -> Tensor:
+    return argument[0] if isinstance(argument, list) else argument
+
+
 def operator(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
     """Makes a function opaque to the compiler, and runs it on the GPU of its first argument.
 
-    `fake` gives its results without their values. `custom_op` would do, at several times the cost of a call.
+    `fake` gives its results without their values. Outside the compiler, real tensors skip PyTorch's dispatcher,
+    which costs the host more than the launches do.
     """
 
     def register(function: Callable[..., Any]) -> Any:
-        @wraps(function)
-        def on_its_gpu(first: Any, *rest: Any) -> Any:
-            # Triton launches on the current device, wherever the tensors are.
-            with torch.cuda.device((first if isinstance(first, Tensor) else first[0]).device.index):
+        def on_its_device(first: Any, *rest: Any) -> Any:
+            index = _first_tensor(first).get_device()
+            if index < 0 or index == torch.cuda.current_device():
+                return function(first, *rest)
+            with torch.cuda.device(index):  # Triton launches on the current device, wherever the tensors are
                 return function(first, *rest)
 
         name = function.__name__.lstrip("_")
         torch.library.define(f"ncp::{name}", torch.library.infer_schema(function, mutates_args=mutates))
-        torch.library.impl(f"ncp::{name}", "default", function)
-        torch.library.impl(f"ncp::{name}", "cuda", on_its_gpu)
+        torch.library.impl(f"ncp::{name}", "default", on_its_device)
         torch.library.register_fake(f"ncp::{name}", fake)
-        return getattr(torch.ops.ncp, name).default
+        registered = getattr(torch.ops.ncp, name).default
+
+        @wraps(function)
+        def call(first: Any, *rest: Any) -> Any:
+            tensor = _first_tensor(first)
+            is_real = not torch.compiler.is_compiling() and type(tensor) is Tensor and not tensor.is_meta
+            return (on_its_device if is_real else registered)(first, *rest)
+
+        return call
 
     return register
 

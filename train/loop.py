@@ -114,7 +114,7 @@ def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | Non
                 with ranks.together():
                     _record(trainer, reporter, row)
             if logs or ranks.world == 1:  # where asking costs nothing, a late request need not wait a step
-                stopping = ranks.total(stop.is_set())[0] > 0
+                stopping, saving = map(bool, ranks.total(stop.is_set(), trainer.checkpoints.is_due(trainer.step)))
             if stopping and reporter is not None:
                 say(f"Asked to stop: saving step {trainer.step}.")
             if saving:

@@ -12,6 +12,7 @@ from typing import Any
 from ..kernels.cross_entropy import rows_a_slice
 from ..model.weights import parameter_shapes
 from . import muon
+from .compute_weights import BUCKET_VALUES
 from .config import TrainRecipe
 from .optimizer import takes_muon
 from .passes import micro_batch_rows
@@ -103,33 +104,47 @@ def memory_by_part(layout: Layout) -> Parts:
 
     token_layers = depth - model.concept_layers * (1 - 1 / model.chunk)
     activations = tokens * token_layers * _block_bytes(layout, train.recompute)
-    gathered = size * (values[False] + (0 if train.reshard else values[True]))
     forward = always | {
         "gradients": 4.0 * held * (passes > 1),
-        "gathered weights": gathered,
         "block activations": activations,
         "route activations": tokens * size * model.width * _route_states(layout),
     }
     slice_rows = min(rows_a_slice(model.vocab, layout.device_type), tokens)
     padded_copy = table * (layout.device_type == "cuda")
     logits = size * (slice_rows * model.vocab + padded_copy + table)
+    redone = tokens * _block_bytes(layout, "none") * (train.recompute != "none")
+    in_block = redone + tokens * size * (2 * model.ffn_width + 2 * model.width) + size * block
+    whole_gradients = always | {"gradients": 4.0 * held}
+    at_update = whole_gradients | _muon_scratch(layout, matrices)
+
+    if not layout.uses_fsdp:
+        narrow = size * held * (size < 4)
+        # Narrow gradients wait for the end of the pass, and are then added up a bucket at a time.
+        waiting = (
+            narrow * (passes > 1) + size * max(table, min(held, BUCKET_VALUES)) if narrow else 4 * table * (passes > 1)
+        )
+        moments = (
+            forward | {"output loss": logits},
+            forward | {"backward pass": in_block + size * table},
+            whole_gradients | {"backward pass": waiting},
+            at_update,
+        )
+        return max(moments, key=total) | {"narrow weights": narrow}
+
+    gathered = size * (values[False] + (0 if train.reshard else values[True]))
     # A gradient is copied to float32 to be reduced, and the copy is held until the next one's turn.
     reduced_table = 4 * table * (1 + (shards > 1) / shards)
-    at_loss = forward | {"output loss": max(logits, size * table + reduced_table)}
-
-    redone = tokens * _block_bytes(layout, "none") * (train.recompute != "none")
-    in_flight = tokens * size * (2 * model.ffn_width + 2 * model.width)
+    at_loss = forward | {"gathered weights": gathered, "output loss": max(logits, size * table + reduced_table)}
     prefetched = size * block * train.reshard * (3 if shards > 1 else 1)
     in_first_block = forward | {
         "gathered weights": gathered - size * table * (train.reshard or passes == 1) + prefetched,
-        "backward pass": redone + in_flight + size * block + reduced_table,
+        "backward pass": in_block + reduced_table,
     }
-    whole_gradients = always | {"gradients": 4.0 * held}
     at_embedding = whole_gradients | {
         "gathered weights": gathered if passes > 1 and not train.reshard else size * (values[False] - table),
         "backward pass": size * table + 4 * table * (passes > 1 or shards > 1),
     }
-    return max(at_loss, in_first_block, at_embedding, whole_gradients | _muon_scratch(layout, matrices), key=total)
+    return max(at_loss, in_first_block, at_embedding, at_update, key=total)
 
 
 def _muon_scratch(layout: Layout, matrices: list[muon.Shape]) -> Parts:
@@ -138,8 +153,8 @@ def _muon_scratch(layout: Layout, matrices: list[muon.Shape]) -> Parts:
         for hand in hands:
             same_shape = Counter(matrices[i] for i in hand)
             batch = max((count * math.prod(shape) for shape, count in same_shape.items()), default=0)
-            # A round's values are held for sending and as received; one batch of them also in the iteration.
-            most = max(most, 2 * sum(math.prod(matrices[i]) for i in hand) + 4 * batch)
+            # A round's values are held once; one batch of them also in the iteration, and joined if it was sharded.
+            most = max(most, sum(math.prod(matrices[i]) for i in hand) + (3 + (layout.shards > 1)) * batch)
     return {"Muon's scratch": most * (4 if layout.device_type == "cpu" else layout.value_bytes)}
 
 

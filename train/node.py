@@ -1,6 +1,7 @@
 """What a rank needs of its machine before it joins a job."""
 
 import ctypes
+import math
 import os
 import resource
 import socket
@@ -12,7 +13,7 @@ from ..errors import InputError
 from ..settings import require
 
 #: The first rank has two to the job's store for each rank, and every rank one for each in up to five gloo groups.
-SOCKETS_A_RANK, OTHER_FILES = 7, 256
+SOCKETS_A_RANK, OTHER_FILES = 7, 64
 #: For a driver of each major CUDA version, PyTorch's name for a build that it runs.
 BUILDS = {12: "cu126", 13: "cu130"}
 
@@ -40,11 +41,10 @@ def usable_gpus() -> int:
         major, release = driver // 1000, torch.__version__.partition("+")[0]
         built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
         build = BUILDS.get(min(major, max(BUILDS)))
-        install = f"pip install torch=={release}+{build} --index-url https://download.pytorch.org/whl/{build}"
+        remedy = f"Install torch=={release}+{build}, as pytorch.org explains" if build else "Update the driver"
         raise InputError(
             f"{host} has GPUs that PyTorch {release} cannot use: it is built for {built}, and the driver runs CUDA "
-            f"{major}.{driver % 1000 // 10}. {f'Install the build for it: {install}' if build else 'Update the driver'}"
-            " (or, to use the CPU, set CUDA_VISIBLE_DEVICES to nothing)"
+            f"{major}.{driver % 1000 // 10}. {remedy}; or, to use the CPU, set CUDA_VISIBLE_DEVICES to nothing"
         )
     given = os.environ.get("SLURM_GPUS_ON_NODE") and visible
     require(not given, f"Slurm gave this job GPUs, but PyTorch {torch.__version__} can use none on {host}")
@@ -55,13 +55,13 @@ def allow_sockets(world: int) -> None:
     """The usual soft limit of 1,024 open files is too low for some hundred ranks."""
     needed = SOCKETS_A_RANK * world + OTHER_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < needed + 1024:
-        require(
-            hard == resource.RLIM_INFINITY or hard >= needed,
-            f"{world} ranks need {needed} open files, and {socket.gethostname()} allows {hard}: raise ulimit -Hn",
-        )
-        wanted = needed + 1024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+    most = math.inf if hard == resource.RLIM_INFINITY else hard
+    require(
+        most >= needed,
+        f"{world} ranks need {needed} open files, and {socket.gethostname()} allows {hard}: raise ulimit -Hn",
+    )
+    if 0 <= soft < (wanted := int(min(soft + needed, most))):  # what was allowed before is left for the shards
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def keep_compiler_caches_local() -> None:

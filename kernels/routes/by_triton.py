@@ -14,11 +14,13 @@ WARP_TILE = 256
 #: The least size of a side of `tl.dot`.
 DOT = 16
 
-MIX_WARPS = 4
-DOTS = {"BLOCK": 256, "SPAN": 32, "STAGES": 1, "num_warps": 8}
+# Launch settings: the fastest of a dozen each on an H100, at widths 768 and 4096. A program takes SPAN positions,
+# ROWS positions and BLOCK columns at a time.
 WEIGH = {"SPAN": 32, "BLOCK": 128, "num_warps": 4, "num_stages": 4}
-WEIGH_BACKWARD = {"SPAN": 32, "BLOCK": 128, "num_warps": 4, "num_stages": 3}
-GATHER = {"BLOCK": 256, "ROWS": 8, "num_warps": 4, "num_stages": 3}
+WEIGH_BACKWARD = {"SPAN": 16, "BLOCK": 128, "num_warps": 2, "num_stages": 3}
+DOTS = {"SPAN": 32, "ROWS": 32, "BLOCK": 256, "STAGES": 3, "num_warps": 16}
+SCALED_DOTS = {"SPAN": 32, "ROWS": 32, "BLOCK": 64, "STAGES": 3, "num_warps": 4}
+GATHER = {"ROWS": 16, "BLOCK": 256, "num_warps": 4, "num_stages": 3}
 
 
 def _ceil(value: int, step: int) -> int:
@@ -49,11 +51,11 @@ def _mix(
     shift: Tensor | None = None,
 ) -> None:
     batch, length, width = out.shape
-    block = min(_power_of_2(width), WARP_TILE * MIX_WARPS)
+    block = min(_power_of_2(width), WARP_TILE)
     kernels.route_mix[(batch * length * _ceil(width, block),)](
         *(_table(sources), moments, weights, out if base is None else base, scale, shift, out),
         *(len(sources), batch, length, rate, int(base is not None), width, block),
-        num_warps=max(block // WARP_TILE, 1),
+        num_warps=1,
     )
 
 
@@ -103,11 +105,12 @@ def route_backward(
 ) -> None:
     batch, length, width = grad.shape
     count, positions, lanes = len(sources), batch * length, _lanes(len(sources))
-    tiles, parts = _ceil(width, DOTS["BLOCK"]), _ceil(positions, DOTS["SPAN"])
+    tiling = DOTS if scale is None else SCALED_DOTS
+    tiles, parts = _ceil(width, tiling["BLOCK"]), _ceil(positions, tiling["SPAN"])
     dots = weights.new_empty(tiles, count, positions)
     channel_sums = None if scale is None else weights.new_empty(parts, 2, width)
     kernels.route_dots[(parts * tiles,)](
-        grad, _table(sources), moments, weights, scale, dots, channel_sums, count, batch, length, rate, width, **DOTS
+        grad, _table(sources), moments, weights, scale, dots, channel_sums, count, batch, length, rate, width, **tiling
     )
     if channel_sums is not None:
         torch.sum(channel_sums, 0, out=by_channel)
@@ -122,7 +125,7 @@ def route_backward(
         **WEIGH_BACKWARD,
     )
     if len(by_first):
-        torch.mm(by_hidden[:, :count].T, x.view(positions, width), out=by_first)
+        by_first.copy_((by_hidden.T @ x.view(positions, width))[:count])  # cuBLAS is slow on an odd number of rows
         by_tail.copy_(tail_sums.sum(0))
 
 

@@ -29,13 +29,14 @@ def route_backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
     return by_cpp if has_cpp else by_torch
 
 
-def _fill(name: str, like: Tensor, *arguments: Any) -> None:
-    def dense(value: Any) -> Any:
-        if isinstance(value, list):
-            return [each.contiguous() for each in value]
-        return value.contiguous() if isinstance(value, Tensor) else value
+def _dense(value: Any) -> Any:
+    if type(value) is list:
+        return [each.contiguous() for each in value]
+    return value.contiguous() if hasattr(value, "contiguous") else value
 
-    getattr(route_backend(like.device, like.dtype), name)(*map(dense, arguments))
+
+def _fill(name: str, like: Tensor, *arguments: Any) -> None:
+    getattr(route_backend(like.device, like.dtype), name)(*map(_dense, arguments))
 
 
 def _route_results(x: Tensor, sources: list[Tensor], moments: Any, rate: int, first: Any, *_: Any) -> Any:

@@ -148,30 +148,40 @@ def route_dots(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     SPAN: tl.constexpr,
+    ROWS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """The gradients of the weights, the scale and the shift, as partial sums over one tile."""
+    """The gradients of the weights, the scale and the shift, as partial sums over SPAN positions, ROWS at a time."""
     tiles: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     part, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    positions, columns = part * SPAN + tl.arange(0, SPAN), tile * BLOCK + tl.arange(0, BLOCK)
-    live, inside, row_count = positions < batch * length, columns < WIDTH, batch * (length // rate)
-    rows, present = _source_row(positions, length, rate)
-    rows, present, positions = rows[:, None], (present & live)[:, None], positions.to(tl.int64)
-    grad = _load_tile(grads, positions, batch * length, columns, WIDTH)
-    inner = grad.to(tl.float32)
+    columns = tile * BLOCK + tl.arange(0, BLOCK)
+    inside, position_count, row_count = columns < WIDTH, batch * length, batch * (length // rate)
+    by_scale, by_shift = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     if scale is not None:
-        inner *= tl.load(scale + columns, inside, 0.0)[None, :]
-    total = tl.zeros([SPAN, BLOCK], tl.float32)
-    for j in tl.range(count, num_stages=STAGES):
-        values = _source(_pick(sources, j), moments, j, rows, row_count, columns[None, :], present, WIDTH)
-        dots = tl.sum(inner * values, axis=1)
-        tl.store(all_dots + tl.cast(tile * count + j, tl.int64) * (batch * length) + positions, dots, live)
+        gain = tl.load(scale + columns, inside, 0.0)[None, :]
+    for start in range(0, SPAN, ROWS):
+        positions = part * SPAN + start + tl.arange(0, ROWS)
+        live, wide = positions < position_count, positions.to(tl.int64)
+        rows, present = _source_row(positions, length, rate)
+        present = (present & live)[:, None]
+        grad = _load_tile(grads, wide, position_count, columns, WIDTH)
+        inner = grad.to(tl.float32)
         if scale is not None:
-            total += tl.load(weights + positions[:, None] * count + j, present, 0.0) * values
+            inner *= gain
+        total = tl.zeros([ROWS, BLOCK], tl.float32)
+        for j in tl.range(count, num_stages=STAGES):
+            values = _source(_pick(sources, j), moments, j, rows[:, None], row_count, columns[None, :], present, WIDTH)
+            dots = tl.sum(inner * values, axis=1)
+            tl.store(all_dots + tl.cast(tile * count + j, tl.int64) * position_count + wide, dots, live)
+            if scale is not None:
+                total += tl.load(weights + wide[:, None] * count + j, present, 0.0) * values
+        if scale is not None:
+            by_scale += tl.sum(grad.to(tl.float32) * total, axis=0)
+            by_shift += tl.sum(grad.to(tl.float32), axis=0)
     if scale is not None:
         channel_sums += part.to(tl.int64) * 2 * WIDTH + columns
-        tl.store(channel_sums, tl.sum(grad.to(tl.float32) * total, axis=0), inside)
-        tl.store(channel_sums + WIDTH, tl.sum(grad.to(tl.float32), axis=0), inside)
+        tl.store(channel_sums, by_scale, inside)
+        tl.store(channel_sums + WIDTH, by_shift, inside)
 
 
 @triton.jit(do_not_specialize=RUN_TIME)

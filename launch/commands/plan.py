@@ -27,10 +27,11 @@ def plan(
 
     Example: ncp plan ncp-8.9b --gpus 64 --gpu h100
     """
-    from ...analysis.plan import GIB, make_plan
+    from ...analysis.plan import make_plan
     from ...data.corpus import Corpus, short_count
     from ...errors import InputError
     from ...model.loading import open_model
+    from ...train.memory import GIB
     from ..recipe import load_recipe
 
     loaded = load_recipe(recipe, overrides or [])
@@ -63,6 +64,7 @@ def plan(
         ("micro-batches a step", f"{found.micro_batches} of {found.micro_batch_size} x {loaded.data.seq_len}"),
         *sizes("memory a GPU", found.memory),
         *sizes("communication a GPU and step", found.communication),
+        ("the host's work a step", f"{found.host_seconds:.2g} s"),
         (f"step at {mfu:.0%} MFU", f"{found.step_seconds:.3g} s"),
         ("Muon's share", f"{found.muon_share:.1%}"),
         ("GPU-hours", f"{found.gpu_hours:,.1f}"),

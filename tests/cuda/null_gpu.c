@@ -1,5 +1,5 @@
-// A GPU that computes nothing: the calls that PyTorch and Triton make to the CUDA runtime, the driver, cuBLAS and
-// cuDNN. Kernels are counted and never run, and whatever is copied to the host reads as zeros.
+// A GPU that computes nothing: the calls that PyTorch and Triton make to the CUDA runtime, the driver, cuBLAS, cuDNN
+// and NCCL. Kernels are counted and never run, and whatever is copied to the host reads as zeros.
 // null_gpu.py builds it, and adds a stub that just succeeds for every call that is not here.
 #define _GNU_SOURCE
 #include <cuda.h>
@@ -267,7 +267,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   return cuLaunchKernel(function, config->gridDimX, config->gridDimY, config->gridDimZ, 0, 0, 0, 0, NULL, NULL, NULL);
 }
 
-// ---- cuBLAS and cuDNN. Their headers are left out, so the few numbers needed from them are named here.
+// ---- cuBLAS, cuDNN and NCCL. Their headers are left out, so the few numbers needed from them are named here.
 
 int cublasCreate_v2(void** handle) { return new_handle(handle); }
 int cublasGetMathMode(void* handle, int* mode) { return ANSWER(mode, 0); }
@@ -293,3 +293,21 @@ int cudnnBackendGetAttribute(void* descriptor, int name, int type, int64_t wante
     memset(values, 0, type == TYPE_INT64 ? 8 : 4);
   return 0;
 }
+
+typedef struct {
+  char bytes[128];
+} NcclId;
+typedef struct {
+  int size, rank;
+} Communicator;
+
+int ncclCommInitRankConfig(Communicator** made, int size, NcclId id, int rank, void* config) {
+  *made = malloc(sizeof **made);
+  return ANSWER(*made, ((Communicator){size, rank}));
+}
+int ncclCommSplit(Communicator* parent, int colour, int key, Communicator** made, void* config) {
+  return ANSWER(made, parent);
+}
+int ncclCommCount(Communicator* communicator, int* size) { return ANSWER(size, communicator->size); }
+int ncclCommUserRank(Communicator* communicator, int* rank) { return ANSWER(rank, communicator->rank); }
+int ncclCommGetAsyncError(Communicator* communicator, int* error) { return ANSWER(error, 0); }

@@ -1,10 +1,9 @@
-"""Runs Python on a GPU that computes nothing: `python tests/cuda/null_gpu.py [--card NAME] [--gpus N] ARGUMENT...`
+"""Runs Python on a GPU that computes nothing: `python tests/cuda/null_gpu.py ARGUMENT...`
 
 That Python needs a CUDA build of PyTorch, which then takes its real GPU branches: Inductor, Triton and ptxas, the
 choice of attention, the allocator and sync detection. It needs gcc, and Linux on x86-64.
 """
 
-import argparse
 import ctypes
 import fcntl
 import os
@@ -42,10 +41,12 @@ def _build(library):
     headers = [f"-I{SITE / 'nvidia/cu13/include'}", f"-I{SITE / 'triton/backends/nvidia/include'}"]
     subprocess.run(["gcc", "-O1", "-fPIC", "-c", HERE / "null_gpu.c", "-o", WORK / "null.o", *headers], check=True)
     callers = [SITE / f"torch/lib/lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python", "caffe2_nvrtc")]
-    called = {name for name in _symbols("-D", "-u", *callers) if re.match(r"__cuda|cuda[A-Z]|cu[A-Z]|cublas", name)}
+    called = {
+        name for name in _symbols("-D", "-u", *callers) if re.match(r"__cuda|cuda[A-Z]|cu[A-Z]|cublas|nccl", name)
+    }
     stubs = ["extern long cublas_launches;"]
     for name in sorted(called.union(LOOKED_UP.split()) - _symbols("--defined-only", WORK / "null.o")):
-        if not re.match(r"cuFile|cudaGetError", name):
+        if not re.match(r"cuFile|cudaGetError|ncclGet(Version|.*Error)", name):
             is_matmul = re.search(r"[gG]em[mv]|LtMatmul$|dot", name)
             stubs.append(f"int {name}() {{ {'cublas_launches++; ' if is_matmul else ''}return 0; }}")
     (WORK / "stubs.c").write_text("\n".join(stubs))
@@ -90,7 +91,7 @@ def counts():
     return Counter(found, launches=sum(found[name] for name in LAUNCHES))
 
 
-def fake_group(world=1):
+def fake_group(world):
     """Makes every job of this process the first of `world` ranks, on collectives that do nothing."""
     import torch.distributed as dist
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -102,10 +103,4 @@ def fake_group(world=1):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--card", choices=CARDS, default="h100")
-    parser.add_argument("--gpus", type=int, default=1)
-    parser.add_argument("arguments", nargs=argparse.REMAINDER)
-    options = parser.parse_args()
-    variables = os.environ | environment(options.card, options.gpus)
-    os.execve(sys.executable, [sys.executable, *options.arguments], variables)
+    os.execve(sys.executable, [sys.executable, *sys.argv[1:]], os.environ | environment())

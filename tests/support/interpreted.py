@@ -29,9 +29,11 @@ def errors(name, sizes, dtype):
 InterpretedFunction.run = counted
 results = [errors("awkward", Sizes(length=7), torch.float32)]
 # Rows of several tiles, several partial sums, and more sources than one group holds.
-by_triton.WARP_TILE, by_triton.GATHER["ROWS"] = 4, 2
-for settings in by_triton.WEIGH, by_triton.WEIGH_BACKWARD, by_triton.DOTS:
+by_triton.WARP_TILE = 16
+for settings in by_triton.WEIGH, by_triton.WEIGH_BACKWARD:
     settings.update(BLOCK=16, SPAN=4)
-by_triton.GATHER["BLOCK"] = 16
+for settings in by_triton.DOTS, by_triton.SCALED_DOTS:
+    settings.update(BLOCK=16, SPAN=4, ROWS=2)
+by_triton.GATHER.update(BLOCK=16, ROWS=2)
 results.append(errors("tiled", replace(Sizes(), batch=1, length=5, width=20, chunk=4, layers=4), torch.float16))
 print(json.dumps({"results": results, "launches": launches}))

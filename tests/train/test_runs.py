@@ -186,7 +186,7 @@ def test_logs_tokens_and_held_out_loss_by_source(shards, tmp_path):
 def test_records_a_profile(shards, tmp_path):
     run(shards, tmp_path, {"log.profile_at": 2})
     events = json.loads(gzip.decompress((tmp_path / "profile" / "step-2.json.gz").read_bytes()))["traceEvents"]
-    assert sum(event.get("name") == "ncp::codebook_grad" for event in events) == 3
+    assert sum(event.get("name") == "_NearestCodesBackward" for event in events) == 3
 
 
 def test_a_run_that_stays_non_finite_stops_with_its_weights_sound(shards, tmp_path):

@@ -1,0 +1,138 @@
+"""A model's whole life through the command line, on the null GPU and on real text."""
+
+import json
+import sysconfig
+from pathlib import Path
+
+import pytest
+from runs import ncp, saved_steps
+from scenarios import check_with_tf32, command, joined, on_null_gpu, on_the_second_gpu, seen_in
+
+pytestmark = pytest.mark.cuda
+#: Heads that cuDNN takes, and a window that the sequences outgrow.
+SMALL = ["model.width=128", "model.heads=2", "model.full_attention_every=2", "train.compile=false", "train.steps=4"]
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    shards, source = tmp_path_factory.mktemp("text") / "shards", Path(sysconfig.get_path("stdlib"), "email")
+    ncp("tokenize", source, "--include", "*.py", "--train-vocab", 512, "--held-out", 0.2, "--out", shards)
+    return shards
+
+
+def train(*arguments, **options):
+    return on_null_gpu("-m", "ncp.launch", "train", *arguments, **options)
+
+
+@pytest.fixture(scope="module")
+def base(text, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    assert "routes by Triton" in train("tiny", *SMALL, f"data.paths={text}", f"run.dir={folder}").stdout
+    return folder
+
+
+def test_ncp_190m_starts_saves_and_resumes(text, tmp_path):
+    ours = [f"data.paths={text}", "data.tokenizer=null", "data.held_out.windows=0", f"run.dir={tmp_path}"]
+    arguments = "ncp-190m", *ours, "train.batch_size=16", "checkpoint.keep=1"
+    assert "cuda rank(s) in bfloat16; 1 micro-batch(es) of 16" in train(*arguments, "train.stop_at=1").stdout
+    assert "Resuming from step 1" in train(*arguments, "train.stop_at=2").stdout
+    assert saved_steps(tmp_path) == [2]
+    for path in tmp_path.rglob("*.safetensors"):  # gigabytes
+        path.unlink()
+
+
+def test_two_gpus_train_under_nccl_and_one_resumes(text, tmp_path):
+    arguments = "tiny", *SMALL, f"data.paths={text}", f"run.dir={tmp_path}"
+    assert "FSDP2 on 2 cuda rank(s)" in train(*arguments, "train.stop_at=2", gpus=2).stdout
+    assert "Resuming from step 2" in train(*arguments).stdout
+    assert saved_steps(tmp_path) == [2, 4]
+
+
+def test_evaluation_builds_no_cudnn_plan(base, tmp_path):
+    source = Path(sysconfig.get_path("stdlib"), "email/mime")
+    seen = seen_in(command, "eval", base, "--text", source / "*.py", "--out", tmp_path / "results")
+    assert seen["triton_launches"] > 0 and seen["cudnn_plans"] == 0
+
+
+def test_decoding_builds_no_cudnn_plan(base):
+    prompt = "def message_from_string(text): " * 12
+    seen = seen_in(command, "generate", base, "--prompt", prompt, "--max-tokens", "20", "--temperature", "0")
+    assert seen["syncs"] >= 20 and seen["cudnn_plans"] == 0
+
+
+@pytest.mark.parametrize("method", ["vq", "lora", "full"])
+def test_adaptation(method, base, text, tmp_path):
+    settings = f"adapt.method={method}", f"train.init_from={base}", f"train.reshard={method != 'lora'}"
+    seen = seen_in(command, "train", "tiny", *SMALL, *settings, f"data.paths={text}", f"run.dir={tmp_path}")
+    assert seen["triton_launches"] > 0 and saved_steps(tmp_path) == [4]
+
+
+def test_a_drafter_trains_and_decodes_with_no_cudnn_plan(base, text, tmp_path):
+    settings = "draft.layers=1", "draft.block=4", "draft.anchors=8", f"train.init_from={base}"
+    train("tiny", *SMALL, *settings, f"data.paths={text}", f"run.dir={tmp_path}")
+    seen = seen_in(command, "generate", base, "--draft", tmp_path, "--prompt", "def ", "--max-tokens", "20")
+    assert seen["launches"] > 0 and seen["cudnn_plans"] == 0
+
+
+def test_torch_kernels_launch_nothing_of_tritons(text, tmp_path):
+    settings = "train.kernels=torch", "train.compile=null", f"data.paths={text}", f"run.dir={tmp_path}"
+    seen = seen_in(command, "train", "tiny", *SMALL, *settings)
+    assert seen["aten_launches"] > 0 and seen["triton_launches"] == 0
+
+
+def test_a_model_on_the_second_gpu_launches_there():
+    seen = seen_in(on_the_second_gpu, gpus=2)  # which checks the device of every launch
+    assert seen["triton_launches"] > 50 and seen["current"] == 0
+
+
+def test_the_check_before_a_run_turns_tf32_off_for_itself_alone():
+    seen = seen_in(check_with_tf32, variables={"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"})
+    assert (seen["before"], seen["during"], seen["after"]) == (True, ["ieee"], True)
+
+
+def test_nccl_has_a_finite_time_out_and_triton_a_local_cache(tmp_path):
+    unset = {"TRITON_CACHE_DIR": None, "TORCHINDUCTOR_CACHE_DIR": None, "TMPDIR": str(tmp_path)}
+    seen = seen_in(joined, variables=unset)
+    assert (seen["backend"], seen["minutes"]) == ("nccl", [90, 90])
+    assert Path(seen["cache"]).is_relative_to(tmp_path)
+
+
+def test_running_out_of_memory_gets_a_message(text, tmp_path):
+    settings = *SMALL, "train.batch_size=400000", f"data.paths={text}", f"run.dir={tmp_path}"
+    result = train("tiny", *settings, "data.seq_len=8", "model.ffn_width=8192", card="rtx-4090", check=False)
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert "out of memory" in result.stderr and "train.micro_batch_size" in result.stderr
+
+
+@pytest.mark.parametrize("nproc", ["null", "8"])
+def test_an_old_driver_is_refused_with_the_build_to_install(nproc, text, tmp_path):
+    settings = f"data.paths={text}", f"run.dir={tmp_path / 'run'}", f"launch.nproc={nproc}"
+    result = train("tiny", *settings, gpus=8, driver=12_040, check=False)
+    assert result.returncode == 2 and not (tmp_path / "run").exists()
+    assert result.stderr.count("the driver runs CUDA 12.4. Install torch==") == 1 and "+cu126" in result.stderr
+
+
+def test_with_an_old_driver_the_cpu_can_be_asked_for(text, tmp_path):
+    settings = "train.steps=1", f"data.paths={text}", f"run.dir={tmp_path}"
+    assert "1 cpu rank(s)" in train("tiny", *settings, driver=12_040, variables={"CUDA_VISIBLE_DEVICES": ""}).stdout
+
+
+GPU_CHECK = Path(__file__).parents[2] / "bench/gpu_check.py"
+
+
+def test_gpu_check_refuses_an_old_driver(tmp_path):
+    result = on_null_gpu(GPU_CHECK, "--logs", tmp_path, driver=12_040, check=False)
+    assert result.returncode and "+cu126" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_every_part_of_gpu_check_runs_on_24_gb_cards(tmp_path):
+    """Its verdicts mean nothing here, as every value is 0."""
+    from gpu_check import STAGES
+
+    result = on_null_gpu(GPU_CHECK, "--logs", tmp_path, card="rtx-4090", gpus=2, check=False)
+    print(result.stdout, result.stderr)
+    for part in (part for stage in STAGES for part in stage):
+        rows = [json.loads(line) for line in (tmp_path / f"{part}.jsonl").read_text().splitlines()]
+        assert f"{part}: done" in result.stderr and "Traceback" not in (tmp_path / f"{part}.log").read_text(), part
+        assert bool(rows) != part.startswith("warm-"), part
+        assert not any("out of memory" in row[1] or row[2] == "skipped" for row in rows), rows

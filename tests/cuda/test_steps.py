@@ -1,0 +1,50 @@
+"""Steps of the real-size recipes. The null GPU shows what they ask of a device, and nothing of its speed."""
+
+import pytest
+from scenarios import seen_in, steps
+
+pytestmark = pytest.mark.cuda
+TWO_OF_16 = ["train.batch_size=32", "train.micro_batch_size=16"]
+
+
+def sound_steps(name, overrides, world=1, card="h100"):
+    seen = seen_in(steps, name, overrides, world, card, card=card)
+    print(seen)
+    assert seen["step"]["syncs"] == seen["step"]["cudnn_plans"] == 0
+    assert seen["graph_breaks"] == [] and 1 <= seen["graphs"] <= 4
+    assert seen["fits"] and seen["planned"] == pytest.approx(seen["peak"], rel=0.1)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "world", "most"),
+    [
+        ("ncp-190m", TWO_OF_16, 1, 3000),
+        ("plain-190m", [*TWO_OF_16, "model.decoder_layers=12"], 1, 1500),
+        ("ncp-190m", ["train.batch_size=256", "train.micro_batch_size=16"], 8, 3300),
+    ],
+)
+def test_launches_at_190m(name, overrides, world, most):
+    step = sound_steps(name, overrides, world)["step"]
+    assert 1000 < step["launches"] <= most
+    assert step["cudnn_launches"] > 0  # full attention on Hopper
+
+
+def test_the_papers_recipe_on_64_gpus():
+    seen = sound_steps("ncp-8.9b", [], 64)
+    assert seen["micro_batches"] == [8, 1]
+    assert seen["variants"] <= 20
+
+
+def test_selective_recomputation_fits_the_papers_recipe_to_40_gb_a100s():
+    assert sound_steps("ncp-8.9b", ["train.recompute=selective"], 64, "a100-40")["step"]["cudnn_launches"] == 0
+
+
+def test_auto_fills_a_24_gb_card():
+    seen = sound_steps("ncp-190m", [], card="rtx-4090")
+    assert 16 * 2**30 < seen["peak"] < 21 * 2**30
+
+
+def test_auto_fills_an_h100_under_full_recomputation():
+    seen = sound_steps("ncp-1b", ["train.recompute=full", "train.batch_size=128"])
+    assert seen["micro_batches"][1] >= 32
