@@ -25,7 +25,7 @@ from ncp.data.config import DataConfig, HeldOutConfig
 from ncp.model import ModelConfig
 from ncp.model.cost import flops_per_token
 from ncp.train.config import LogConfig, RunConfig, TrainConfig, TrainRecipe
-from ncp.train.hardware import peak_flops, synchronise
+from ncp.train.hardware import peak_flops
 from ncp.train.loop import train
 from ncp.train.trainer import Trainer
 
@@ -73,13 +73,12 @@ def before_each_step(recipe: TrainRecipe, steps: int, look: Callable[[], T]) -> 
 
 
 def step_seconds(recipe: TrainRecipe, steps: int = 12) -> float:
-    """The median, without the first two steps."""
-
-    def now() -> float:
-        synchronise(this_device()[0])
-        return time.perf_counter()
-
-    return statistics.median(end - start for start, end in pairwise(before_each_step(recipe, steps, now)[2:]))
+    """The median, without the first two steps. A GPU marks the times itself, so that the host can run ahead."""
+    if not torch.cuda.is_available():
+        times = before_each_step(recipe, steps, time.perf_counter)[2:]
+        return statistics.median(end - start for start, end in pairwise(times))
+    marks = before_each_step(recipe, steps, lambda: torch.cuda.current_stream().record_event(torch.cuda.Event(True)))
+    return statistics.median(start.elapsed_time(end) for start, end in pairwise(marks[2:])) / 1e3
 
 
 def figures(recipe: TrainRecipe, seconds: float) -> str:

@@ -15,7 +15,7 @@ def _tile(base, rows, row_inside, stride, columns, SIZE: tl.constexpr):
     return tl.load(base + rows[:, None] * stride + columns[None, :], inside, 0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def codes_search(
     concepts,
     codebooks,
@@ -63,7 +63,7 @@ def codes_search(
     tl.store(distances + rows * SEGMENTS + segment, distance, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def codes_backward(
     grads,
     concepts,

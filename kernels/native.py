@@ -12,18 +12,21 @@ from pathlib import Path
 FLAGS = ("-std=c++17", "-O3", "-march=native", "-fno-math-errno", "-fopenmp", "-fPIC", "-shared")
 
 
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
 def build(source: Path) -> ctypes.CDLL | None:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ncp")
     try:
         # The compiler's macros name its version and the CPU's instructions: nodes that share a home may differ in both.
-        macros = _run(*compiler, *FLAGS, "-dM", "-E", "-x", "c++", os.devnull)
+        macros = _run(*compiler(), *FLAGS, "-dM", "-E", "-x", "c++", os.devnull)
         identity = hashlib.sha256(b"".join([*sorted(macros.splitlines()), source.read_bytes(), repr(FLAGS).encode()]))
         library = folder / f"{source.stem}-{identity.hexdigest()[:16]}.so"
         if not library.exists():
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder) as scratch:  # several ranks may be building it
-                _run(*compiler, *FLAGS, str(source), "-o", f"{scratch}/built.so")
+                _run(*compiler(), *FLAGS, str(source), "-o", f"{scratch}/built.so")
                 Path(scratch, "built.so").replace(library)
         return ctypes.CDLL(str(library))
     except (OSError, subprocess.CalledProcessError):

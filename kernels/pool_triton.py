@@ -18,7 +18,7 @@ def row_moments(values, inside, eps, WIDTH: tl.constexpr):
     return mean, tl.rsqrt(tl.sum(centred * centred, axis=0) / WIDTH + eps)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length", "count"])
 def pool_forward(
     states, normed, rstds, length, count, eps, CHUNK: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):
@@ -35,7 +35,7 @@ def pool_forward(
     tl.store(rstds + row, rstd)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length", "count"])
 def pool_backward(
     grads, normeds, rstds, out, length, count, CHUNK: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):

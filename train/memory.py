@@ -119,10 +119,9 @@ def memory_by_part(layout: Layout) -> Parts:
 
     if not layout.uses_fsdp:
         narrow = size * held * (size < 4)
-        # Narrow gradients wait for the end of the pass, and are then added up a bucket at a time.
-        waiting = (
-            narrow * (passes > 1) + size * max(table, min(held, BUCKET_VALUES)) if narrow else 4 * table * (passes > 1)
-        )
+        waiting = 4 * table * (passes > 1)
+        if narrow:  # its gradients wait for the end of the pass, and are then added up a bucket at a time
+            waiting = narrow * (passes > 1) + size * max(table, min(held, BUCKET_VALUES))
         moments = (
             forward | {"output loss": logits},
             forward | {"backward pass": in_block + size * table},

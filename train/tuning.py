@@ -1,11 +1,14 @@
 """Settles what a recipe leaves to the machine. Sizes and instruction sets decide, and never a timing."""
 
+import shutil
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ..kernels.native import compiler
 from ..model.loading import placement
+from ..settings import require
 from .config import TrainConfig, TrainRecipe
 from .hardware import cpu_has_bf16
 from .memory import Layout, best_micro_batch, usable_bytes
@@ -41,6 +44,11 @@ def _micro_batch_size(recipe: TrainRecipe, ranks: Ranks) -> int:
 def settle(recipe: TrainRecipe, ranks: Ranks, stored: dict[str, Any] | None = None) -> TrainConfig:
     """The recipe's train section with no `auto` left in it, the same on all ranks."""
     config = replace(recipe.train, precision=ranks.from_leader(lambda: precision_for(recipe, ranks.device, stored)))
+    with ranks.together():
+        if ranks.device.type == "cpu" and config.compile:
+            require(
+                shutil.which(compiler()[0]), "train.compile=true on a CPU needs a C++ compiler: install g++, or set CXX"
+            )
     if config.micro_batch_size == "auto":
         config.micro_batch_size = _micro_batch_size(replace(recipe, train=config), ranks)
     return config

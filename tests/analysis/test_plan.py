@@ -62,7 +62,7 @@ def test_the_papers_recipe_fits_80_gb_cards_and_muon_is_cheap(gpus):
 
 
 def test_the_papers_recipe_completes_a_traced_step_in_the_planned_memory():
-    recipe = load_recipe("ncp-8.9b", ["train.precision=bf16", "train.batch_size=8"])
+    recipe = load_recipe("ncp-8.9b", ["train.precision=bf16", "train.batch_size=8", "train.micro_batch_size=1"])
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     try:
         ranks = Ranks(torch.device("cpu"), None)
@@ -92,6 +92,21 @@ def test_the_advice_makes_a_recipe_fit(overrides, gpus):
     assert not found.fits
     more = re.search(r"on (\d+) GPUs", found.advice[0])
     assert plan(*overrides, *re.findall(r"train\.\w+=\w+", found.advice[0]), gpus=int(more[1]) if more else gpus).fits
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus", "remedy"),
+    [
+        ([], 1, None),
+        (["train.micro_batch_size=2"], 1, "set train.micro_batch_size=auto"),
+        ([], 32, "raise train.batch_size, or use fewer GPUs"),
+    ],
+)
+def test_a_host_bound_recipe_is_named_and_takes_the_hosts_time(overrides, gpus, remedy):
+    found = make_plan(load_recipe("ncp-190m", overrides), gpus, "h100", 0.45)
+    advice = [line for line in found.advice if "host-bound" in line]
+    assert [remedy in line for line in advice] == [True] * bool(remedy)
+    assert (found.step_seconds < 1.1 * found.host_seconds) == bool(remedy)
 
 
 def test_narrow_shard_groups_make_muon_dear():

@@ -205,10 +205,11 @@ static int check_grid(unsigned x, unsigned y, unsigned z) {
 }
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes* attributes, const void* function) {
+  int built_for = CAPABILITY == 89 ? 86 : CAPABILITY;  // PyTorch has no code of its own for Ada
   return ANSWER(attributes, ((struct cudaFuncAttributes){.maxThreadsPerBlock = 1024,
                                                          .numRegs = 32,
-                                                         .ptxVersion = CAPABILITY,
-                                                         .binaryVersion = CAPABILITY,
+                                                         .ptxVersion = built_for,
+                                                         .binaryVersion = built_for,
                                                          .maxDynamicSharedSizeBytes = SHARED_MEMORY}));
 }
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void* function, int threads,

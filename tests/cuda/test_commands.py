@@ -98,8 +98,8 @@ def test_nccl_has_a_finite_time_out_and_triton_a_local_cache(tmp_path):
 
 
 def test_running_out_of_memory_gets_a_message(text, tmp_path):
-    settings = *SMALL, "train.batch_size=400000", f"data.paths={text}", f"run.dir={tmp_path}"
-    result = train("tiny", *settings, "data.seq_len=8", "model.ffn_width=8192", card="rtx-4090", check=False)
+    settings = *SMALL, "train.batch_size=2000", f"data.paths={text}", f"run.dir={tmp_path}"
+    result = train("tiny", *settings, "model.ffn_width=32768", card="rtx-4090", check=False)
     assert result.returncode == 2 and "Traceback" not in result.stderr
     assert "out of memory" in result.stderr and "train.micro_batch_size" in result.stderr
 

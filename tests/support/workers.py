@@ -1,9 +1,13 @@
 """What tests run on each rank. New processes must be able to import it."""
 
 import os
+import resource
 import signal
+from itertools import count
+from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 from runs import small_recipe
 from torch.distributed.tensor import DTensor
 
@@ -13,6 +17,7 @@ from ncp.model.weights import build_empty
 from ncp.train import muon
 from ncp.train.config import TrainConfig
 from ncp.train.loop import train
+from ncp.train.node import allow_sockets
 from ncp.train.objective import LanguageModelling
 from ncp.train.optimizer import Optimizer
 from ncp.train.passes import Split, accumulate_gradients
@@ -101,4 +106,50 @@ def train_with_signal(recipe, rank, step, number=signal.SIGUSR1):
         return original(self, *arguments)
 
     Trainer.train_on = train_on
+    return train(recipe)
+
+
+def limits_after_allowing(world, soft, hard):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    allow_sockets(world)
+    return resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+def train_with_few_files(recipe):
+    """There is room for what is open now, and for little more."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 4, hard))
+    train(recipe)
+
+
+def train_listing_host_events(recipe):
+    """In order: each step's start and update, and each collective between the hosts as it is sent and awaited."""
+    events, all_reduce, train_on, update = [], dist.all_reduce, Trainer.train_on, Optimizer.step
+
+    def noted(tensor, *arguments, **options):
+        work = all_reduce(tensor, *arguments, **options)
+        if tensor.dtype != torch.float64:  # it would be on the GPU
+            return work
+        events.append("sent" if work else "blocked")
+        return work and SimpleNamespace(wait=lambda: events.append("awaited") or work.wait())
+
+    dist.all_reduce = noted
+    for name in "all_gather_object", "broadcast_object_list", "barrier":
+        setattr(dist, name, lambda *a, real=getattr(dist, name), **k: events.append("blocked") or real(*a, **k))  # noqa: B008
+    Trainer.train_on = lambda self, *arguments: events.append(f"step {self.step + 1}") or train_on(self, *arguments)
+    Optimizer.step = lambda *arguments: events.append("update") or update(*arguments)
+    train(recipe)
+    return events
+
+
+def train_with_late_signal(recipe, rank, step):
+    """The signal comes after the step's message has left."""
+    update, steps = Optimizer.step, count(1)
+
+    def signalled(self, *arguments):
+        if (self.ranks.rank, next(steps)) == (rank, step):
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return update(self, *arguments)
+
+    Optimizer.step = signalled
     return train(recipe)

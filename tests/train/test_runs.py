@@ -121,6 +121,20 @@ def test_a_warning_to_one_rank_saves_the_same_step_on_all(shards, tmp_path):
     assert saved_steps(tmp_path) == [4]
 
 
+@pytest.mark.parametrize(("log_every", "last"), [(1, 2), (100, 3)])
+def test_a_warning_late_in_a_step_that_does_not_log_costs_one_more(log_every, last, shards, tmp_path):
+    recipe = small_recipe(shards, tmp_path, {"log.every": log_every, "log.validate_every": None})
+    assert on_ranks(2, workers.train_with_late_signal, recipe, 1, 2) == [last, last]
+    assert saved_steps(tmp_path) == [last]
+
+
+def test_a_step_that_does_not_log_sends_one_message_and_reads_it_after_its_update(shards, tmp_path):
+    recipe = small_recipe(shards, tmp_path, {"log.every": 100, "log.validate_every": None})
+    for events in on_ranks(2, workers.train_listing_host_events, recipe):
+        quiet = events[events.index("step 1") : events.index("step 6")]
+        assert quiet == [each for step in range(1, 6) for each in (f"step {step}", "sent", "update", "awaited")]
+
+
 def test_bf16_follows_float32_and_keeps_float32_weights(shards, tmp_path, reference):
     run(shards, tmp_path, {"train.precision": "bf16"}, ranks=2)
     losses = [[row["loss/total"] for row in rows(each)] for each in (tmp_path, reference)]
