@@ -67,7 +67,7 @@ def _route(kind: str, count: int, rate: int, sizes: Sizes, random: Callable[...,
         dots = torch.stack([(inner * spread(each, rate, tokens)).sum(-1) for each in read()], -1)
         by_logit = weights * (dots - (weights * dots).sum(-1, keepdim=True))
         by_hidden = torch.ops.aten.gelu_backward(by_logit @ routing.second.float(), hidden).to(x.dtype)
-        results = by_hidden @ routing.first + (0 if within else grad), by_hidden[0].T @ x[0]
+        results: tuple[Tensor, ...] = by_hidden @ routing.first + (0 if within else grad), by_hidden[0].T @ x[0]
         results += by_logit[0].T @ F.gelu(hidden[0]), by_logit.sum((0, 1))
         return results if within else (*results, (grad * _sum(read(), weights, rate)).sum((0, 1)), grad.sum((0, 1)))
 

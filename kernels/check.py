@@ -60,7 +60,8 @@ def _within(history_type: Any, softmax: bool, start: Tensor, *tensors: Tensor) -
     history = history_type(len(tensors) // 4)
     results = [history.start(start)]
     for layer in range(0, len(tensors), 4):
-        results += history.mix(_routing(*tensors[layer : layer + 4], softmax))  # type: ignore[call-arg]
+        x, first, second, static = tensors[layer : layer + 4]
+        results += history.mix(_routing(x, first, second, static, softmax))
     return results
 
 
@@ -95,6 +96,9 @@ def cases(sizes: Sizes) -> Iterator[Case]:
     pooling: dict[str, Any] = {"chunk": chunk, "eps": EPS}
     yield Case("pooling", partial(pool_norm, **pooling), partial(pool_norm_definition, **pooling), [state])
 
+    fused: Callable[..., Any]
+    plain: Callable[..., Any]
+    shapes: list[Sequence[int]]
     shapes = [(batch, length // chunk, width), (sizes.segments, sizes.codes, width // sizes.segments)]
     searches = partial(_distances, nearest_codes), partial(_distances, nearest_codes_definition)
     yield Case("nearest code", *searches, shapes)

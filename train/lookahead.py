@@ -26,14 +26,15 @@ class Lookahead:
     def send(self) -> None:
         """Reads the next step's batch, as each rank's loss is divided by the counts of all."""
         trainer, checkpoints = self.trainer, self.trainer.checkpoints
+        stopping = self.stop.is_set()
         self.failure: Exception | None = None
         self.batch = Split([], [0.0] * len(trainer.objective.names))
         try:
-            if trainer.step < self.last_step:
+            if trainer.step < self.last_step and not stopping:
                 self.batch = trainer.own_part(next(self.batches))
         except (InputError, OSError) as error:
             self.failure = error
-        flags = self.stop.is_set(), checkpoints.is_due(trainer.step), checkpoints.has_failed()
+        flags = stopping, checkpoints.is_due(trainer.step), checkpoints.has_failed()
         self.totals = trainer.ranks.start_total(*flags, self.failure is not None, *self.batch.counts)
 
     def receive(self) -> Agreed:

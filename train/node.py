@@ -14,8 +14,6 @@ from ..settings import require
 
 #: The first rank has two to the job's store for each rank, and every rank one for each in up to five gloo groups.
 SOCKETS_A_RANK, OTHER_FILES = 7, 64
-#: For a driver of each major CUDA version, PyTorch's name for a build that it runs.
-BUILDS = {12: "cu126", 13: "cu130"}
 
 
 def _driver_version() -> int | None:
@@ -37,14 +35,15 @@ def usable_gpus() -> int:
     visible, host = os.environ.get("CUDA_VISIBLE_DEVICES"), socket.gethostname()
     if visible in ("", "-1"):
         return 0
-    if (driver := _driver_version()) is not None:
+    if torch.version.cuda and (driver := _driver_version()):  # a build for CPUs alone was chosen on purpose
         major, release = driver // 1000, torch.__version__.partition("+")[0]
-        built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
-        build = BUILDS.get(min(major, max(BUILDS)))
-        remedy = f"Install torch=={release}+{build}, as pytorch.org explains" if build else "Update the driver"
+        remedy = "See what nvidia-smi says"
+        if major < int(torch.version.cuda.partition(".")[0]):
+            remedy = f"Install torch=={release}+cu126, as pytorch.org explains" if major == 12 else "Update the driver"
         raise InputError(
-            f"{host} has GPUs that PyTorch {release} cannot use: it is built for {built}, and the driver runs CUDA "
-            f"{major}.{driver % 1000 // 10}. {remedy}; or, to use the CPU, set CUDA_VISIBLE_DEVICES to nothing"
+            f"{host} has GPUs that PyTorch {release} cannot use: it is built for CUDA {torch.version.cuda}, and the "
+            f"driver runs CUDA {major}.{driver % 1000 // 10}. {remedy}; or, to use the CPU, set CUDA_VISIBLE_DEVICES "
+            "to nothing"
         )
     given = os.environ.get("SLURM_GPUS_ON_NODE") and visible
     require(not given, f"Slurm gave this job GPUs, but PyTorch {torch.__version__} can use none on {host}")

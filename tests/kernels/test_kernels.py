@@ -109,6 +109,7 @@ def test_the_triton_kernels_are_their_definitions_in_the_interpreter():
         assert result["errors"].keys() == CASES.keys()
         assert max(result["errors"].values()) <= TOLERANCE[getattr(torch, result["dtype"])], result
     assert len(found["launches"]) == 11, found["launches"]
+    assert found["deep"] <= TOLERANCE[torch.float32]
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 import workers
 from runs import on_ranks, saved_steps, small_recipe
 
@@ -31,9 +32,14 @@ def test_a_cache_folder_that_the_user_chose_is_kept(chosen, monkeypatch):
     assert os.environ.get("TRITON_CACHE_DIR", "/mine") == "/mine"
 
 
-def test_a_cpu_build_of_pytorch_is_refused_where_there_are_gpus(monkeypatch):
-    monkeypatch.setattr(node, "_driver_version", lambda: 13_010)
+@pytest.mark.parametrize(("driver", "remedy"), [(12_080, r"12\.8\. Install torch==[\d.]+\+cu126"), (11_040, "Update")])
+def test_gpus_are_refused_if_their_driver_is_too_old_for_this_build(driver, remedy, monkeypatch):
+    monkeypatch.setattr(node, "_driver_version", lambda: driver)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
     assert node.usable_gpus() == 0  # as the tests hide all GPUs
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    with pytest.raises(InputError, match=r"the driver runs CUDA 13\.1\. Install torch==[\d.]+\+cu130"):
+    with pytest.raises(InputError, match=remedy):
         node.usable_gpus()
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert node.usable_gpus() == 0
