@@ -40,6 +40,11 @@ def _lanes(count: int) -> int:
     return max(_power_of_2(count), 32)
 
 
+def _fitted(settings: dict[str, int], column_bytes: int) -> dict[str, int]:
+    """Loading ahead takes shared memory, of which the smaller cards have 99 KiB. Large tiles do without."""
+    return settings if column_bytes <= 128 else settings | {"num_stages": 1}
+
+
 def _mix(
     sources: list[Tensor],
     weights: Tensor,
@@ -80,7 +85,7 @@ def route(
             *(x, first, second, second if static is None else static, hidden, weights),
             *(len(sources), batch * length, int(static is not None), int(softmax), width),
             LANES=_lanes(len(sources)),
-            **WEIGH,
+            **_fitted(WEIGH, _lanes(len(sources)) * x.itemsize),
         )
     _mix(sources, weights, None if scale is None else x, out, moments, rate, scale, shift)
 
@@ -122,7 +127,7 @@ def route_backward(
         *(dots, hidden, weights, first, second, grad if base is None else base, by_x, by_hidden, tail_sums),
         *(count, positions, int(base is not None), int(softmax), width, tiles),
         LANES=lanes,
-        **WEIGH_BACKWARD,
+        **_fitted(WEIGH_BACKWARD, lanes * grad.itemsize),
     )
     if len(by_first):
         by_first.copy_((by_hidden.T @ x.view(positions, width))[:count])  # cuBLAS is slow on an odd number of rows
@@ -140,7 +145,7 @@ def route_gather(grads: list[Tensor], weights: Tensor, scales: Tensor, rate: int
     kernels.route_gather[grid](
         *(table, weights, scales, out),
         *(count, len(grads), batch, weights.shape[1], rate, width, len(table), DOT),
-        **GATHER,
+        **_fitted(GATHER, rate * len(table) * out.itemsize),
     )
 
 

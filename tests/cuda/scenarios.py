@@ -103,6 +103,18 @@ def check_with_tf32():
     return {"before": before, "during": list(during), "after": torch.backends.cuda.matmul.allow_tf32}
 
 
+def deep_routes_in_long_chunks():
+    import torch
+
+    from ncp.kernels.check import Sizes, cases, largest_error
+
+    trials = ("route from concept states", 17, torch.bfloat16), ("route within a stack", 32, torch.float32)
+    for name, layers, dtype in trials:
+        case = next(each for each in cases(Sizes(length=40, width=512, chunk=8, layers=layers)) if each.name == name)
+        largest_error(case, torch.device("cuda"), dtype)
+    return {}
+
+
 def joined():
     import torch.distributed as dist
 

@@ -6,7 +6,15 @@ from pathlib import Path
 
 import pytest
 from runs import ncp, saved_steps
-from scenarios import check_with_tf32, command, joined, on_null_gpu, on_the_second_gpu, seen_in
+from scenarios import (
+    check_with_tf32,
+    command,
+    deep_routes_in_long_chunks,
+    joined,
+    on_null_gpu,
+    on_the_second_gpu,
+    seen_in,
+)
 
 pytestmark = pytest.mark.cuda
 #: Heads that cuDNN takes, and a window that the sequences outgrow.
@@ -83,6 +91,10 @@ def test_torch_kernels_launch_nothing_of_tritons(text, tmp_path):
 def test_a_model_on_the_second_gpu_launches_there():
     seen = seen_in(on_the_second_gpu, gpus=2)  # which checks the device of every launch
     assert seen["triton_launches"] > 50 and seen["current"] == 0
+
+
+def test_the_largest_tiles_fit_the_shared_memory_of_a_small_card():
+    assert seen_in(deep_routes_in_long_chunks, card="rtx-4090")["triton_launches"] > 200
 
 
 def test_the_check_before_a_run_turns_tf32_off_for_itself_alone():
