@@ -1,11 +1,11 @@
 """Launches and host time of a training step at 190M, on the null GPU: `make bench-host [BEFORE=COMMIT]`.
 
-The null GPU runs no kernel, so the whole time of a step there is the host's.
+The null GPU runs no kernel, so the whole time of a step there is the host's. Other work on the machine only adds
+to it, so the fastest step counts.
 """
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests/cuda"))
-STEPS, ROUNDS = 14, 3
+STEPS, ROUNDS = 24, 2
 #: The clock, and the launches so far.
 Look = Callable[[], tuple[float, int]]
 
@@ -34,7 +34,7 @@ def _olmo_core(look: Look) -> list[tuple[float, int]]:
         tokens = torch.zeros(16, 2048, dtype=torch.int64, device=ranks.device)
         model = olmo_core_model(plain(NCP_190M).model, tokens)
         model.apply_compile()
-        model.apply_fsdp(ranks.mesh, param_dtype=torch.bfloat16)
+        model.apply_fsdp(ranks.mesh["shard"], param_dtype=torch.bfloat16)
         model.to_empty(device=ranks.device)
         optimizer, seen = torch.optim.AdamW(model.parameters(), fused=True), []
         for _ in range(STEPS):
@@ -60,7 +60,7 @@ def one_step(name: str, world: int) -> tuple[float, float]:
         "OLMo-core": _olmo_core,
     }
     steps = list(pairwise(runs[name](lambda: (time.perf_counter(), null_gpu.counts()["launches"]))[3:]))
-    seconds, launches = (statistics.median(end[i] - start[i] for start, end in steps) for i in (0, 1))
+    seconds, launches = (min(end[i] - start[i] for start, end in steps) for i in (0, 1))
     return seconds, launches
 
 
@@ -83,7 +83,7 @@ def main(before: str | None = None) -> None:
             found[name, world, label].append(json.loads(output.splitlines()[-1]))
     rows = []
     for (name, world, label), rounds in found.items():
-        seconds, launches = sorted(rounds)[ROUNDS // 2]
+        seconds, launches = min(rounds)
         rows.append([name + label, str(world), f"{launches:,.0f}", f"{seconds * 1e3:,.0f}"])
     show("Two micro-batches of 16 x 2,048 tokens, and the optimiser", ("model", "ranks", "launches", "host ms"), rows)
 

@@ -16,7 +16,7 @@ from .compute_weights import BUCKET_VALUES
 from .config import TrainRecipe
 from .optimizer import takes_muon
 from .passes import micro_batch_rows
-from .sharding import uses_fsdp
+from .sharding import blocks_a_unit, uses_fsdp
 
 Parts = dict[str, float]
 GIB = 2**30
@@ -134,7 +134,8 @@ def memory_by_part(layout: Layout) -> Parts:
     # A gradient is copied to float32 to be reduced, and the copy is held until the next one's turn.
     reduced_table = 4 * table * (1 + (shards > 1) / shards)
     at_loss = forward | {"gathered weights": gathered, "output loss": max(logits, size * table + reduced_table)}
-    prefetched = size * block * train.reshard * (3 if shards > 1 else 1)
+    unit = block * min(blocks_a_unit(block), model.decoder_layers)
+    prefetched = size * unit * train.reshard * (3 if shards > 1 else 1)
     in_first_block = forward | {
         "gathered weights": gathered - size * table * (train.reshard or passes == 1) + prefetched,
         "backward pass": in_block + reduced_table,

@@ -41,11 +41,8 @@ class Ranks:
             f"train.shard_size ({self.shards}) must divide the number of ranks ({self.world})",
         )
         self.replicas, self.shard = self.world // self.shards, self.rank % self.shards
-        if self.replicas > 1:
-            shape = (self.replicas, self.shards)
-            self.mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard"))
-        else:
-            self.mesh = init_device_mesh(device.type, (self.shards,), mesh_dim_names=("shard",))
+        # Even with one replica: FSDP then adds up micro-batches a unit at a time, and otherwise a tensor at a time.
+        self.mesh = init_device_mesh(device.type, (self.replicas, self.shards), mesh_dim_names=("replica", "shard"))
         self.shard_group = self.mesh.get_group("shard")
         for group in self.mesh.get_all_groups():
             if timeout is not None and dist.get_backend() != "fake":  # a mesh's groups do not inherit it

@@ -20,6 +20,8 @@ from .compute_weights import ComputeWeights
 from .config import TrainConfig
 from .ranks import Ranks
 
+#: The most weights that blocks bring into one unit of FSDP, unless one block has more.
+UNIT_VALUES = 2**26
 #: Inductor's checks of every tensor's size and alignment, at every call, are a tenth of a block's host time.
 UNCHECKED = {"size_asserts": False, "alignment_asserts": False}
 
@@ -65,17 +67,32 @@ def speed_up(model: nn.Module, recompute: str = "none", compiled: bool = False, 
         block.forward = partial(runner, block, *arguments)  # type: ignore[method-assign]
 
 
+def blocks_a_unit(block_values: float) -> int:
+    """FSDP costs the host as much for a small unit as for a large one, so small blocks share one."""
+    return max(int(UNIT_VALUES // block_values), 1)
+
+
+def _units(model: nn.Module) -> Iterator[list[Any]]:
+    """In the order in which they run."""
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | Head):
+            yield [module]
+        elif isinstance(module, nn.ModuleList) and (blocks := [each for each in module if isinstance(each, Block)]):
+            size = blocks_a_unit(sum(each.numel() for each in blocks[0].parameters()))
+            yield from (blocks[start : start + size] for start in range(0, len(blocks), size))
+
+
 def shard(model: nn.Module, ranks: Ranks, config: TrainConfig) -> None:
-    """Blocks, the embedding and the head are units of their own; routes and norms stay with the root."""
+    """Blocks, the embedding and the head are in units of their own; routes and norms stay with the root."""
     policy = MixedPrecisionPolicy(compute_dtype(config, ranks.device), torch.float32, cast_forward_inputs=False)
-    units: list[Any] = [each for each in model.modules() if isinstance(each, nn.Embedding | Block | Head)]
+    units = list(_units(model))
     for unit in units:
         # The head's backward pass follows at once, and the embedding's needs no weights.
-        reshard = config.reshard and isinstance(unit, Block)
+        reshard = config.reshard and isinstance(unit[0], Block)
         fully_shard(unit, mesh=ranks.mesh, mp_policy=policy, reshard_after_forward=reshard)
     fully_shard(model, mesh=ranks.mesh, mp_policy=policy, reshard_after_forward=False)
     for unit, following in pairwise(units):  # backward prefetching is FSDP's default
-        unit.set_modules_to_forward_prefetch([following])
+        unit[0].set_modules_to_forward_prefetch(following[:1])
 
 
 def prepare(model: nn.Module, ranks: Ranks, config: TrainConfig) -> None:

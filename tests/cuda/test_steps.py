@@ -21,7 +21,7 @@ def sound_steps(name, overrides, world=1, card="h100"):
     [
         ("ncp-190m", TWO_OF_16, 1, 3000),
         ("plain-190m", [*TWO_OF_16, "model.decoder_layers=12"], 1, 1500),
-        ("ncp-190m", ["train.batch_size=256", "train.micro_batch_size=16"], 8, 3300),
+        ("ncp-190m", ["train.batch_size=256", "train.micro_batch_size=16"], 8, 3000),
     ],
 )
 def test_launches_at_190m(name, overrides, world, most):
