@@ -25,7 +25,7 @@ from ncp.data.config import DataConfig, HeldOutConfig
 from ncp.model import ModelConfig
 from ncp.model.cost import flops_per_token
 from ncp.train.config import LogConfig, RunConfig, TrainConfig, TrainRecipe
-from ncp.train.hardware import peak_flops
+from ncp.train.hardware import cpu_has_bf16, peak_flops
 from ncp.train.loop import train
 from ncp.train.trainer import Trainer
 
@@ -73,10 +73,10 @@ def before_each_step(recipe: TrainRecipe, steps: int, look: Callable[[], T]) -> 
 
 
 def step_seconds(recipe: TrainRecipe, steps: int = 12) -> float:
-    """The median, without the first two steps. A GPU marks the times itself, so that the host can run ahead."""
+    """A CPU's fastest step, as other programs only add to it. A GPU marks the times itself, and its median counts."""
     if not torch.cuda.is_available():
         times = before_each_step(recipe, steps, time.perf_counter)[2:]
-        return statistics.median(end - start for start, end in pairwise(times))
+        return min(end - start for start, end in pairwise(times))
     marks = before_each_step(recipe, steps, lambda: torch.cuda.current_stream().record_event(torch.cuda.Event(True)))
     return statistics.median(start.elapsed_time(end) for start, end in pairwise(marks[2:])) / 1e3
 
@@ -96,10 +96,12 @@ def main() -> None:
             "float32, train.kernels=torch": changed(SMALL, precision="float32", kernels="torch"),
             "float32": changed(SMALL, precision="float32", compile=False),
             "float32, compiled": changed(SMALL, precision="float32", compile=True),
-            "precision auto": changed(SMALL, compile=False),
-            "precision auto, compiled": changed(SMALL, compile=True),
         }
-    times = {name: step_seconds(recipe) for name, recipe in recipes.items()}
+        if cpu_has_bf16():
+            recipes["bf16"] = changed(SMALL, precision="bf16", compile=False)
+            recipes["bf16, compiled"] = changed(SMALL, precision="bf16", compile=True)
+    rounds = [{name: step_seconds(recipe) for name, recipe in recipes.items()} for _ in range(2)]
+    times = {name: min(each[name] for each in rounds) for name in recipes}
     first = next(iter(times.values()))
     rows = [[name, figures(recipes[name], each), f"{each / first:.2f}x"] for name, each in times.items()]
     show(f"A whole step on {device_name(device)}", ("", "speed", "time over the first row's"), rows)
