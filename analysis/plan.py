@@ -18,7 +18,7 @@ from ..train.passes import micro_batch_rows
 NETWORK = 50e9
 #: Seconds of the host's work in a compiled micro-batch: for each block, for each route, and FSDP's for each tensor.
 #: Fitted to bench/host_work.py. Recomputing a block costs the host a third more.
-HOST_A_BLOCK, HOST_A_ROUTE, HOST_A_SHARDED_TENSOR = 2.2e-3, 0.9e-3, 0.15e-3
+HOST_A_BLOCK, HOST_A_ROUTE, HOST_A_SHARDED_TENSOR = 2e-3, 0.8e-3, 0.07e-3
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from measure import device_name, show, this_device
 from ncp.data.config import DataConfig, HeldOutConfig
 from ncp.model import ModelConfig
 from ncp.model.cost import flops_per_token
+from ncp.train import hardware
 from ncp.train.config import LogConfig, RunConfig, TrainConfig, TrainRecipe
-from ncp.train.hardware import cpu_has_bf16, peak_flops
 from ncp.train.loop import train
 from ncp.train.trainer import Trainer
 
@@ -83,7 +83,7 @@ def step_seconds(recipe: TrainRecipe, steps: int = 12) -> float:
 
 def figures(recipe: TrainRecipe, seconds: float) -> str:
     speed = recipe.tokens_a_step / seconds
-    mfu = speed * flops_per_token(recipe.model, recipe.data.seq_len).total / peak_flops(*this_device())
+    mfu = speed * flops_per_token(recipe.model, recipe.data.seq_len).total / hardware.peak_flops(*this_device())
     return f"{seconds * 1e3:,.0f} ms, {speed:,.0f} tokens/s, MFU {mfu:.0%}"
 
 
@@ -97,7 +97,7 @@ def main() -> None:
             "float32": changed(SMALL, precision="float32", compile=False),
             "float32, compiled": changed(SMALL, precision="float32", compile=True),
         }
-        if cpu_has_bf16():
+        if hardware.cpu_has_bf16():
             recipes["bf16"] = changed(SMALL, precision="bf16", compile=False)
             recipes["bf16, compiled"] = changed(SMALL, precision="bf16", compile=True)
     rounds = [{name: step_seconds(recipe) for name, recipe in recipes.items()} for _ in range(2)]

@@ -118,7 +118,7 @@ def test_the_triton_kernels_compile_well_at_the_released_sizes(capability):
     from compiled_kernels import compile_all
 
     kernels = {each.name: each for each in compile_all(capability)}
-    assert len(kernels) == 16
+    assert len(kernels) == 17
     assert [name for name, each in kernels.items() if each.spilled_bytes or not each.wide_loads] == []
     assert kernels["codes_search: nearest code"].tensor_cores
 
