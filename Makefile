@@ -29,8 +29,10 @@ test-cluster: $(VENV)/.dev
 test-cuda:
 	$(MAKE) --jobs 2 --output-sync --keep-going $(addprefix test-cuda-,$(CUDA_TORCHES))
 
+# A whole `make gpu-check` takes ten minutes of compiling, so only the pinned PyTorch gets one.
+test-cuda-2.11.0: CHOSEN := -k 'not every_part_of_gpu_check'
 test-cuda-%: build/cuda-%/.ready
-	build/cuda-$*/bin/pytest -m cuda tests/cuda -p no:cacheprovider --durations 20
+	build/cuda-$*/bin/pytest -m cuda tests/cuda -p no:cacheprovider $(CHOSEN)
 
 test-install: $(VENV)/.dev
 	$(BIN)/pytest -m install

@@ -1,4 +1,4 @@
-# The size of the GPU results in docs/results.md: 39M tokens, in about twenty seconds on an H100.
+# The size of ladder-gpu, a short sweep for one GPU: 12M parameters and 39M tokens.
 # It needs data.paths, with shards of a small vocabulary (ncp tokenize --train-vocab 8192).
 model:
   width: 256

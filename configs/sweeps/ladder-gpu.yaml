@@ -1,4 +1,4 @@
-# NCP against a plain model of equal compute, and against routes alone: a few minutes on one H100.
+# NCP against a plain model of equal compute, and against routes alone: nine short runs for one GPU.
 # The learning rate is not tuned.
 recipes: ncp-gpu
 rungs: [plain-equal-compute, plain-routes, ncp]
