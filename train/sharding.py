@@ -22,7 +22,7 @@ from .ranks import Ranks
 
 #: The most weights that blocks bring into one unit of FSDP, unless one block has more.
 UNIT_VALUES = 2**26
-#: Inductor's checks of every tensor's size and alignment, at every call, are a tenth of a block's host time.
+#: Inductor would check every tensor's size and alignment at every call, in Python.
 UNCHECKED = {"size_asserts": False, "alignment_asserts": False}
 
 

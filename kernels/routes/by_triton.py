@@ -14,7 +14,7 @@ WARP_TILE = 256
 #: The least size of a side of `tl.dot`.
 DOT = 16
 
-# Launch settings: the fastest of a dozen each on an H100, at widths 768 and 4096. A program takes SPAN positions,
+# Launch settings: at or near the best of a dozen on an H100, at widths 768 and 4096. A program takes SPAN positions,
 # ROWS positions and BLOCK columns at a time.
 WEIGH = {"SPAN": 32, "BLOCK": 128, "num_warps": 4, "num_stages": 4}
 WEIGH_BACKWARD = {"SPAN": 16, "BLOCK": 128, "num_warps": 2, "num_stages": 3}
