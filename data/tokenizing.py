@@ -27,7 +27,7 @@ from .tokenizer import (
     train_tokenizer,
     vocabulary_digest,
 )
-from .writer import ShardWriter, check_whole, claim
+from .writer import CLAIM_FILES, ShardWriter, check_whole, claim
 
 #: The most work that a kill loses.
 COMMIT_SECONDS = 5.0
@@ -82,7 +82,7 @@ def tokenize_to_shards(
 def _earlier_work(folder: Path, stream: DocumentStream, settings: Settings) -> Manifest | None:
     manifest = read_manifest(str(folder))
     if manifest is None:
-        if set(os.listdir(folder)) - {DRAFT_FILE}:
+        if set(os.listdir(folder)) - {DRAFT_FILE, *CLAIM_FILES}:
             raise InputError(f"{folder} already holds other files; choose a new or empty folder for --out")
         return None
     if not manifest.shards:  # Nothing was kept, so nothing binds this run to that one's settings.

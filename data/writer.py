@@ -1,18 +1,22 @@
 """A folder of shards being written, which can be picked up again after a kill at any moment."""
 
-import fcntl
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from ..errors import InputError
+from ..locking import FolderLock, Taken
 from .manifest import HELD_OUT_FOLDER, Manifest, is_held_out
 from .stream import Bookmark
+
+_LOCK = ".tokenize"
+#: In the folder while it is claimed, and after a kill.
+CLAIM_FILES = {f"{_LOCK}.lock", f"{_LOCK}.lease"}
 
 
 @contextmanager
@@ -20,20 +24,20 @@ def claim(folder: Path) -> Iterator[None]:
     """Make the folder, and keep a second run out of it. A folder made in vain is removed again."""
     existed = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
+    lock = FolderLock(folder, _LOCK)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise InputError(f"another `ncp tokenize` is writing to {folder}") from None
-    except OSError:
-        pass  # Some cluster file systems have no locks.
-    try:
+        lock.acquire()
         yield
+        lock.check()
+    except Taken as error:
+        raise InputError(f"another `ncp tokenize` ({error.holder}) is writing to {folder}") from None
     finally:
-        if not existed and not any(folder.iterdir()):
-            folder.rmdir()
-        os.close(descriptor)
+        lock.release()
+        with suppress(OSError):
+            if not (folder / f"{_LOCK}.lease").exists():  # or both files are another run's
+                (folder / f"{_LOCK}.lock").unlink(missing_ok=True)
+            if not existed and not any(folder.iterdir()):
+                folder.rmdir()
 
 
 def check_whole(folder: Path, manifest: Manifest) -> None:
