@@ -1,11 +1,10 @@
 """The whole recipe: the sections that decide a run, and the one that says where it runs."""
 
-import re
 from dataclasses import dataclass, field
 
-from ..errors import InputError
 from ..settings import at_least, positive, require
 from ..train.config import TrainRecipe
+from .slurm.options import GPU_OPTIONS, Options, gpu_requests, number, parse, seconds, share
 
 #: Slurm holds the lead of a warning in 16 bits.
 MOST_WARNING_SECONDS = 2**16 - 1
@@ -29,7 +28,7 @@ class LaunchConfig:
     partition: str | None = None
     #: The account to charge; null means your default.
     account: str | None = None
-    #: Time limit of each turn, as Slurm writes it (`90`, `12:00:00`, `2-00`); null means the partition's default.
+    #: Time limit of each attempt, as Slurm writes it (`90`, `12:00:00`, `2-00`); null means the partition's default.
     time: str | None = None
     #: Save and requeue this long before the limit; null means 10, or a quarter of a `time` under 40 minutes.
     warning_minutes: float | None = None
@@ -37,29 +36,58 @@ class LaunchConfig:
     retries: int = 3
     #: Shell lines that run before the ranks start, such as `module load cuda`.
     setup: list[str] = field(default_factory=list)
-    #: More options for sbatch, one an entry, such as `--mem=0`.
+    #: More options for sbatch, one an entry, such as `--mem=0`. They override the keys above.
     options: list[str] = field(default_factory=list)
+    #: More options for srun, which starts the ranks, such as pyxis's `--container-image=IMAGE`.
+    srun_options: list[str] = field(default_factory=list)
+    #: A command that each rank runs under, such as `apptainer exec --nv image.sif`.
+    wrapper: str | None = None
+
+    def __post_init__(self) -> None:
+        given = self.sbatch_options
+        tasks, tasks_a_node = number(given, "--ntasks"), number(given, "--ntasks-per-node")
+        implied = share(tasks, tasks_a_node, "--ntasks") if tasks and tasks_a_node else None
+        self.nodes = number(given, "--nodes") or implied or self.nodes
+        require(implied in (None, self.nodes), "launch.options: --ntasks is not --nodes times --ntasks-per-node")
+
+    @property
+    def sbatch_options(self) -> Options:
+        return parse(self.options, "launch.options")
+
+    @property
+    def _tasks_a_node(self) -> int | None:
+        if tasks := number(self.sbatch_options, "--ntasks"):
+            return share(tasks, self.nodes, "--ntasks")
+        return number(self.sbatch_options, "--ntasks-per-node") or self.nproc
 
     @property
     def gpus_a_node(self) -> int:
-        return (self.nproc or 8) if self.gpus is None else self.gpus
+        for name in GPU_OPTIONS:
+            if counts := [count for _, _, count in gpu_requests(self.sbatch_options, name)]:
+                return share(sum(counts), self.nodes if name == "--gpus" else 1, name)
+        return (self._tasks_a_node or 8) if self.gpus is None else self.gpus
 
     @property
     def ranks_a_node(self) -> int:
-        return self.nproc or self.gpus_a_node or self.cpu_nproc
+        return self._tasks_a_node or self.gpus_a_node or self.cpu_nproc
+
+    @property
+    def cpus_a_rank(self) -> int:
+        if cpus := number(self.sbatch_options, "--cpus-per-gpu"):
+            return cpus * self.gpus_a_node // self.ranks_a_node
+        return number(self.sbatch_options, "--cpus-per-task") or self.cpus_per_rank or (4 if self.gpus_a_node else 1)
 
     @property
     def limit_seconds(self) -> int | None:
-        if self.time is None:
-            return None
-        if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", self.time)):
-            raise InputError(f"launch.time is {self.time!r}, not MINUTES, HOURS:MINUTES:SECONDS or DAYS-HOURS")
-        parts = [int(part) for part in match[2].split(":")]
-        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-        return 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+        if "--time" in (given := self.sbatch_options):
+            return seconds(given["--time"] or "", "--time in launch.options") or None
+        return None if self.time is None else seconds(self.time, "launch.time")
 
     @property
     def warning_seconds(self) -> int:
+        if signal := self.sbatch_options.get("--signal"):
+            lead = signal.partition("@")[2]
+            return int(lead) if lead.isdecimal() else 60  # Slurm's default
         if self.warning_minutes is not None:
             return round(60 * self.warning_minutes)
         return min(600, (self.limit_seconds or 2400) // 4)
@@ -69,12 +97,11 @@ class LaunchConfig:
         at_least("launch", self, 0, "gpus", "retries")
         positive("launch", self, "warning_minutes")
         require(self.limit_seconds != 0, "launch.time must be above 0")
+        lead = "the lead of --signal" if "--signal" in self.sbatch_options else "launch.warning_minutes"
         require(
             self.warning_seconds < min(self.limit_seconds or MOST_WARNING_SECONDS, MOST_WARNING_SECONDS),
-            f"launch.warning_minutes ({self.warning_minutes}) must be below launch.time, and below 18 hours",
+            f"{lead} ({self.warning_seconds / 60:g} minutes) must be below the time limit, and below 18 hours",
         )
-        for option in self.options:
-            require(option.startswith("-"), f"launch.options takes entries like --mem=0, not {option!r}")
 
 
 @dataclass

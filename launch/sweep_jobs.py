@@ -18,7 +18,7 @@ from ..train.config import flat
 from ..train.folder import RunFolder
 from ..train.reporting import say
 from ..train.signals import stop_requests
-from . import slurm
+from .slurm import submit as slurm
 from .sweep import PlannedRun, Shards
 
 LOG = "train.log"

@@ -18,9 +18,8 @@ def submit(
 
     Example: ncp submit ncp-1b data.paths=shards/mine launch.nodes=4 launch.partition=gpu launch.time=12:00:00
     """
-    from .. import slurm
     from ..recipe import load_recipe
-    from ..sbatch import LOG
+    from ..slurm import submit as slurm
 
     loaded = load_recipe(recipe, overrides or [])
     if dry_run:
@@ -28,5 +27,6 @@ def submit(
     elif not check and (queued := slurm.queued_job(loaded)):
         print(f"Job {queued[0]} is in the queue for this run, and keeps its own recipe. Its log is {queued[1]}")
     else:
-        log = slurm.next_job_folder(loaded, check) / LOG
-        print(f"Submitted job {slurm.submit(loaded, check=check)}. Its log will be {log}")
+        job = slurm.next_job_folder(loaded, check)
+        job_id = slurm.submit(loaded, check=check)
+        print(f"Submitted job {job_id}. Its log will be {slurm.log_path(job, job_id)}")

@@ -12,7 +12,7 @@ from runs import assert_same_run, ncp, overrides, saved_steps, small_recipe
 from slurm_cluster import running_cluster, slurm
 
 from ncp.errors import InputError
-from ncp.launch.slurm import PACKAGE, is_queued, next_job_folder, submit
+from ncp.launch.slurm.submit import PACKAGE, is_queued, next_job_folder, queued_job, submit
 
 pytestmark = pytest.mark.cluster
 
@@ -53,9 +53,9 @@ class Job:
         wait_for(lambda: condition() or self.field("State") in ENDS, self.log, every=0.3)
         assert condition(), self.log()
 
-    def ends(self, state="COMPLETED", turns=1):
+    def ends(self, state="COMPLETED", attempts=1):
         self.until(lambda: self.field("State") == state)
-        assert int(self.field("RestartCnt")) + 1 == turns, self.log()
+        assert int(self.field("RestartCnt")) + 1 == attempts, self.log()
         return self.log()
 
 
@@ -97,8 +97,8 @@ def test_warned_before_the_limit_it_saves_requeues_and_finishes_as_submitted(
     job.until(lambda: "Asked to stop" in job.log())
     slurm("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
 
-    log = job.ends(turns=2)
-    assert "Requeuing at step 6; the turn ended with status 0" in log and "Resuming from step 6." in log
+    log = job.ends(attempts=2)
+    assert "Requeuing at step 6; the attempt ended with status 0" in log and "Resuming from step 6." in log
     assert log.count("set up on 2 nodes") == 2 and "Traceback" not in log
     assert not list(tmp_path.rglob("oops")) and not is_queued(again)
     assert_same_run(run_dir, uninterrupted)
@@ -109,7 +109,7 @@ def test_killed_with_no_warning_it_goes_on_from_the_last_checkpoint(start, unint
     job = start()
     job.until(lambda: holds.held.exists() and saved_steps(tmp_path / "run") == [4])
     slurm("scancel", "--signal=KILL", f"{job.id}.0")  # the ranks, not the job
-    assert "Resuming from step 4." in job.ends(turns=2)
+    assert "Resuming from step 4." in job.ends(attempts=2)
     assert_same_run(tmp_path / "run", uninterrupted)
 
 
@@ -119,7 +119,7 @@ def test_it_comes_back_when_a_node_goes_down(start, uninterrupted, holds, tmp_pa
     job.until(holds.held.exists)
     slurm("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
     subprocess.run(["scontrol", "update", "NodeName=n2", "State=RESUME"])  # fails if it is back by itself
-    assert "NODE FAILURE" in job.ends(turns=2)
+    assert "NODE FAILURE" in job.ends(attempts=2)
     assert_same_run(tmp_path / "run", uninterrupted)
 
 
@@ -137,7 +137,7 @@ def test_preempted_in_each_of_slurms_ways_it_comes_back(start, uninterrupted, ho
             holds.after_steps(3)
         slurm("scontrol", "update", f"JobId={job.id}", f"Partition={following}")
         slurm("scancel", urgent)
-    log = job.ends(turns=4)
+    log = job.ends(attempts=4)
     assert re.findall(r"Resuming from step (\d+)", log) == ["3", "6", "9"]
     assert "Traceback" not in log
     assert_same_run(tmp_path / "run", uninterrupted)
@@ -171,14 +171,32 @@ def test_a_held_job_that_is_warned_saves_and_waits(start, holds, tmp_path):
     assert job.field("PriorityLong") == "0" and saved_steps(tmp_path / "run") == [3]
 
 
+def test_where_requeue_is_refused_a_successor_goes_on(start, shards, tmp_path, monkeypatch):
+    """The ranks are a wrapper that only notes its start. The variables would each make sbatch refuse the job."""
+    monkeypatch.setenv("SBATCH_PARTITION", "absent")
+    monkeypatch.setenv("SBATCH_GPUS_PER_NODE", "8")
+    ranks = "sh -c 'echo rank $SLURM_PROCID of $SLURM_NTASKS; scontrol hold $SLURM_JOB_ID'"
+    options = "[--no-requeue, -N1, -p main, --output=logs/%j.log]"
+    job = start({"launch.options": options, "launch.wrapper": ranks, "launch.retries": 1})
+    job.ends()
+    successor_id, log = queued_job(small_recipe(shards, tmp_path / "run"))
+    assert f"so job {successor_id} goes on" in (tmp_path / "logs" / f"{job.id}.log").read_text()
+    successor = Job(successor_id, job.folder)
+    assert successor.field("PriorityLong") == "0"
+    slurm("scontrol", "release", successor.id)
+    successor.ends("FAILED")
+    for line in "attempt 2,", "rank 0 of 1", "2 attempt(s) in a row":
+        assert line in log.read_text()
+
+
 def test_bad_input_is_not_tried_again(start, tmp_path):
     log = start({"data.paths": tmp_path / "nowhere"}).ends("FAILED")
     assert "nowhere" in log and "mend the error above" in log and "Traceback" not in log
 
 
 def test_a_crash_that_repeats_is_tried_a_few_times(start):
-    log = start({"launch.setup": "python=false", "launch.retries": 1}).ends("FAILED", turns=2)
-    assert "2 turn(s) in a row ended without a new checkpoint" in log
+    log = start({"launch.setup": "python=false", "launch.retries": 1}).ends("FAILED", attempts=2)
+    assert "2 attempt(s) in a row ended without a new checkpoint" in log
 
 
 def test_the_check_tries_the_allocation_and_leaves_no_run(start, tmp_path):

@@ -13,10 +13,11 @@ import typer
 from runs import assert_same_run, overrides, run, saved_steps, write_shards
 
 from ncp.errors import InputError
-from ncp.launch import slurm, sweep_jobs
+from ncp.launch import sweep_jobs
 from ncp.launch.commands.compare import compare
 from ncp.launch.commands.sweep import sweep
 from ncp.launch.recipe import load_recipe
+from ncp.launch.slurm import submit as slurm
 from ncp.train.loop import train
 
 

@@ -1,0 +1,1 @@
+"""Runs under Slurm: the options of a job, its script, and its submission."""
