@@ -4,36 +4,24 @@ import functools
 import glob
 import io
 import os
-import random
-import re
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, BinaryIO, TypeVar
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, BinaryIO
 
 from ..errors import InputError
 from ..extras import needed
 from .config import is_remote
-from .prefetch import pause
+from .retry import ATTEMPTS_AT_START, ATTEMPTS_UNDER_WAY, Forbidden, MissingFile, host_of, retry
+from .web import fetch_range
 
-Result = TypeVar("Result")
-
-#: A run that has not started should fail soon; one under way should sit out minutes of trouble.
-ATTEMPTS_AT_START = 5
-ATTEMPTS_UNDER_WAY = 15
-FIRST_PAUSE_SECONDS = 0.25
-LONGEST_PAUSE_SECONDS = 30.0
-TIMEOUT_SECONDS = 30.0
-#: How far into a reply we read to find our bytes, when the server sends the whole file.
-MAX_SKIPPED_BYTES = 16 << 20
 STREAM_BLOCK_BYTES = 8 << 20
 #: The most requests that are worth having in flight.
 THREADS = 64
 
 _setup_lock = threading.Lock()
-
-
-class MissingFile(InputError):
-    """The file is absent, or a server hides whether it is."""
+#: The file that each host last served. While that one is refused too, a 403 means "not now" and not "no such file".
+_last_served: dict[str, str] = {}
 
 
 def is_web(path: str) -> bool:
@@ -47,7 +35,9 @@ def read_range(
 
     Pass `size` if it is known: a file whose size has changed since is refused.
     """
-    fetch = _fetch_web if is_web(path) else _fetch_object if is_remote(path) else _fetch_local
+    fetch = (
+        _fetch_web if is_web(path) or path.startswith("hf://") else _fetch_object if is_remote(path) else _fetch_local
+    )
 
     def attempt() -> tuple[bytes, int]:
         content, total = fetch(path, start, length, size)
@@ -56,9 +46,24 @@ def read_range(
         expected = max(0, min(length, total - start))
         if len(content) != expected:
             raise OSError(f"got {len(content):,} bytes in place of {expected:,}")
+        if is_remote(path):
+            _last_served[host_of(path)] = path
         return content, total
 
-    return _retry(path, attempt, attempts)
+    try:
+        return retry(path, attempt, attempts, exists=size is not None)
+    except Forbidden:
+        if not (served := _last_served.get(host_of(path))):
+            raise
+    with suppress(MissingFile):
+        retry(served, lambda: fetch(served, 0, 1, None), attempts, exists=True)
+    return retry(path, attempt, 2)
+
+
+def reach_host(path: str) -> None:
+    """Read from this file, unless its host has served another, so that a later 403 from there is rightly understood."""
+    if is_remote(path) and host_of(path) not in _last_served:
+        read_range(path, 0, 1)
 
 
 def read_all(path: str) -> bytes:
@@ -70,7 +75,7 @@ def open_stream(path: str) -> BinaryIO:
     """A seekable file for reading in long runs."""
     if is_remote(path):
         return io.BufferedReader(_RemoteFile(path), STREAM_BLOCK_BYTES)
-    return _retry(path, lambda: open(path, "rb"), 1)
+    return retry(path, lambda: open(path, "rb"), 1)
 
 
 def list_folder(path: str) -> list[str] | None:
@@ -78,10 +83,10 @@ def list_folder(path: str) -> list[str] | None:
     if is_web(path):
         return None
     if not is_remote(path):
-        return sorted(_retry(path, lambda: _walk(path, ()), 1)) if os.path.isdir(path) else None
+        return sorted(retry(path, lambda: _walk(path, ()), 1)) if os.path.isdir(path) else None
     filesystem = _filesystem(path)
     root = filesystem._strip_protocol(path)
-    found = _retry(path, lambda: filesystem.find(path), ATTEMPTS_AT_START)
+    found = retry(path, lambda: filesystem.find(path), ATTEMPTS_AT_START)
     below = [name[len(root) :] for name in found if name.startswith(root + "/")]
     return sorted(path.rstrip("/") + name for name in below if "/." not in name) or None
 
@@ -93,20 +98,28 @@ def match(pattern: str) -> list[str]:
     if is_web(pattern) or not glob.has_magic(pattern) or os.path.exists(pattern):
         return [pattern]
     if is_remote(pattern):
-        names = _retry(pattern, lambda: _filesystem(pattern).glob(pattern), ATTEMPTS_AT_START)
+        names = retry(pattern, lambda: _filesystem(pattern).glob(pattern), ATTEMPTS_AT_START)
         found = [f"{pattern.partition('://')[0]}://{name}" for name in names]
     else:
-        found = glob.glob(pattern, recursive=True)
+        # Folders that exist are meant as they are written, as is the working folder, whatever its name.
+        folder = pattern
+        while folder and not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        found = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
     if not found:
         raise InputError(f"nothing matches {pattern}")
     return sorted(name.rstrip("/") for name in found)
+
+
+def real_path(path: str) -> str:
+    return path if is_remote(path) else os.path.realpath(path)
 
 
 def distinct(paths: Iterable[str]) -> list[str]:
     """Each file once, though it be named twice or reached through a link too."""
     files: dict[str, str] = {}
     for path in paths:
-        files.setdefault(path if is_remote(path) else os.path.realpath(path), path)
+        files.setdefault(real_path(path), path)
     return list(files.values())
 
 
@@ -119,29 +132,6 @@ def _walk(folder: str, ancestors: tuple[str, ...]) -> list[str]:
         if not entry.name.startswith("."):
             files += _walk(entry.path, (*ancestors, real)) if entry.is_dir() else [entry.path]
     return files
-
-
-def _retry(path: str, action: Callable[[], Result], attempts: int) -> Result:
-    tried = 0
-    while True:
-        try:
-            return action()
-        except InputError:
-            raise
-        except (FileNotFoundError, NotADirectoryError):
-            raise MissingFile(f"{path} does not exist") from None
-        except PermissionError as error:
-            kind = MissingFile if is_remote(path) else InputError
-            raise kind(f"cannot read {path}: {error.strerror or error}") from None
-        except IsADirectoryError:
-            raise InputError(f"{path} is a folder, not a file") from None
-        except Exception as error:  # Each store's client has its own family of passing errors.
-            tried += 1
-            seconds = min(FIRST_PAUSE_SECONDS * 2 ** (tried - 1), LONGEST_PAUSE_SECONDS)
-            # The jitter keeps hundreds of ranks from coming back at the same instant.
-            if tried >= attempts or not pause(seconds * random.SystemRandom().uniform(0.75, 1.25)):
-                cause = str(error) or type(error).__name__
-                raise InputError(f"cannot read {path} (tried {tried} times): {cause}") from None
 
 
 def _filesystem(path: str) -> Any:
@@ -178,60 +168,24 @@ def _fetch_local(path: str, start: int, length: int, size: int | None) -> tuple[
 
 
 def _fetch_object(path: str, start: int, length: int, size: int | None) -> tuple[bytes, int]:
+    from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+
     filesystem = _filesystem(path)
     total = filesystem.size(path) if size is None else size
     end = min(start + length, total)
-    return (filesystem.cat_file(path, start=start, end=end) if start < end else b""), total
+    if start >= end:
+        return b"", total
+    if type(filesystem).cat_file is not AbstractFileSystem.cat_file:
+        return filesystem.cat_file(path, start=start, end=end), total
+    with filesystem.open(path) as file:
+        if isinstance(file, AbstractBufferedFile):  # Its `read` fetches megabytes more than it is asked for.
+            return file._fetch_range(start, end)[: end - start], total
+        file.seek(start)
+        return file.read(end - start), total
 
 
 def _fetch_web(path: str, start: int, length: int, size: int | None) -> tuple[bytes, int]:
-    from fsspec.asyn import sync
-
-    filesystem = _filesystem(path)
-    return sync(filesystem.loop, _request_range, filesystem, path, start, length)
-
-
-async def _request_range(filesystem: Any, url: str, start: int, length: int) -> tuple[bytes, int]:
-    """fsspec's `cat_file` takes any reply for the range that it asked for, so we make the request."""
-    import aiohttp
-
-    session = await filesystem.set_session()
-    headers = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
-    # The overall limit catches a reply that trickles: it allows 100 kB/s.
-    timeout = aiohttp.ClientTimeout(
-        total=2 * TIMEOUT_SECONDS + length / 1e5, sock_connect=TIMEOUT_SECONDS, sock_read=TIMEOUT_SECONDS
-    )
-    async with session.get(url, headers=headers, timeout=timeout) as reply:
-        status = f"HTTP {reply.status} {reply.reason}"
-        if reply.status in (404, 410):
-            raise FileNotFoundError(url)
-        if reply.status in (401, 403):
-            raise PermissionError(status)
-        stated = reply.headers.get("Content-Range", "")
-        if reply.status == 416:  # The range starts past the end.
-            return b"", int(stated.rpartition("/")[2] or start)
-        if reply.status == 206:
-            span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", stated)
-            if not span or int(span[1]) != start:
-                raise OSError(f"the server was asked for bytes from {start} and sent {stated!r}")
-            return await reply.read(), int(span[2])
-        if reply.status != 200:
-            raise OSError(status)
-        if start > MAX_SKIPPED_BYTES:
-            raise OSError("the server ignores range requests; copy the files to a folder")
-        if reply.content_length is None or "Content-Encoding" in reply.headers:
-            return await _slice_unsized(reply.content, start, length)
-        content = await reply.content.readexactly(min(start + length, reply.content_length))
-        return content[start:], reply.content_length
-
-
-async def _slice_unsized(body: Any, start: int, length: int) -> tuple[bytes, int]:
-    content = bytearray()
-    async for piece in body.iter_any():
-        content += piece
-        if len(content) > MAX_SKIPPED_BYTES:
-            raise OSError("the server ignores range requests and states no size; copy the files to a folder")
-    return bytes(content[start : start + length]), len(content)
+    return fetch_range(_filesystem(path if is_web(path) else "https://"), path, start, length)
 
 
 class _RemoteFile(io.RawIOBase):
@@ -241,7 +195,7 @@ class _RemoteFile(io.RawIOBase):
         self._path = path
         self._size = read_range(path, 0, 1)[1]
         self._position = 0
-        read_range(path, max(0, self._size - 1), 1)  # A server that ignores ranges is found out now.
+        read_range(path, max(0, self._size - 1), 1, self._size)  # A server that ignores ranges is found out now.
 
     def readable(self) -> bool:
         return True

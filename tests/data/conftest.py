@@ -5,7 +5,7 @@ import typer
 from data_server import FaultyServer
 from typer.testing import CliRunner
 
-from ncp.data import storage
+from ncp.data import retry, storage
 from ncp.data.tokenizer import save_tokenizer, train_tokenizer
 from ncp.launch.commands.tokenize import tokenize
 
@@ -44,8 +44,9 @@ def run_tokenize(tmp_path, tokenizer_file):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(storage, "FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr(storage, "LONGEST_PAUSE_SECONDS", 0.002)
+    monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(retry, "LONGEST_PAUSE_SECONDS", 0.002)
+    monkeypatch.setattr(storage, "_last_served", {})
     running = FaultyServer(tmp_path)
     yield running
     running.stop()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from data_shards import corpus_of, documents_in, first_windows, random_ids, take, write_megatron, write_raw
 
-from ncp.data import sources, storage
+from ncp.data import sources, storage, web
 from ncp.errors import InputError
 
 NAMES = ["raw.npy", "real.npy", "pair.bin"]
@@ -44,7 +44,7 @@ def test_a_web_server_gives_the_same_batches_as_a_folder(server, local, missing_
 @pytest.mark.parametrize("fault", ["busy", "hang up", "cut off", "short range", "other range", "stall"])
 def test_passing_faults_are_retried(server, local, fault, monkeypatch):
     if fault == "stall":
-        monkeypatch.setattr(storage, "TIMEOUT_SECONDS", 0.25)
+        monkeypatch.setattr(web, "TIMEOUT_SECONDS", 0.25)
     seen = Counter()
 
     def at_first(path, start):
@@ -67,7 +67,7 @@ def test_passing_faults_are_retried(server, local, fault, monkeypatch):
 def test_a_lasting_fault_stops_the_run_and_names_the_file(server, local, fault, cause):
     corpus = corpus_of(f"{server.url}/shards/raw.npy", seq_len=500)
     server.fault = lambda path, start: fault
-    with pytest.raises(InputError, match=rf"cannot read {server.url}/shards/raw\.npy \(tried 15 times\).*{cause}"):
+    with pytest.raises(InputError, match=rf"cannot read {server.url}/shards/raw\.npy \(tried 27 times\).*{cause}"):
         take(corpus, 1, 2)
 
 
@@ -75,7 +75,7 @@ def test_a_lasting_fault_stops_the_run_and_names_the_file(server, local, fault, 
 def test_a_server_that_ignores_ranges_is_read_rightly_or_refused_at_the_start(server, local, fault, monkeypatch):
     server.fault = lambda path, start: fault
     assert_same(mix_at(server.url), local)
-    monkeypatch.setattr(storage, "MAX_SKIPPED_BYTES", 5000)
+    monkeypatch.setattr(web, "MAX_SKIPPED_BYTES", 5000)
     with pytest.raises(InputError, match="ignores range requests"):
         mix_at(server.url)
 
@@ -97,7 +97,7 @@ def test_windows_are_requested_side_by_side_and_ahead_of_need(server, local):
             met.set()
 
     server.fault = wait_for_others
-    take(corpus, 1, 2)
+    take(corpus, 1, 8)
     together.abort()
     assert met.is_set()
 

@@ -12,7 +12,7 @@ from models import GOLDEN
 from runs import rows, write_shards
 from stored_models import TEXT, command, small_tokenizer, text_model
 
-from ncp.data import storage
+from ncp.data import retry
 from ncp.data.corpus import Corpus
 from ncp.data.tokenizer import save_tokenizer
 from ncp.errors import InputError
@@ -77,7 +77,7 @@ def test_hub_models_are_fetched_once_and_then_open_offline(tmp_path):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(storage, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.001)
     running = FaultyServer(tmp_path / "served")
     yield running
     running.stop()

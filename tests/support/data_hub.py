@@ -41,7 +41,9 @@ def handler_for(branches):
             if "Range" not in self.headers:
                 return self.send(200, content, headers)
             start, last = self.headers["Range"].removeprefix("bytes=").split("-")
-            self.send(206, content[int(start) : int(last or len(content)) + 1], headers)
+            body = content[int(start) : int(last or len(content)) + 1]
+            span = f"bytes {start}-{int(start) + len(body) - 1}/{len(content)}"
+            self.send(206, body, {**headers, "Content-Range": span})
 
         def send_json(self, value):
             self.send(200, json.dumps(value).encode(), {"Content-Type": "application/json"})

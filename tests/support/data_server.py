@@ -15,10 +15,12 @@ class FaultyServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.root = Path(root)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        #: Called with the path and first byte of each request; returns None or the name of a fault.
+        #: Called with the path and first byte of each request; returns None, a fault's name, or (status, headers).
         self.fault = lambda path, start: None
         self.missing_status = 404
         self.bytes_sent = 0
+        #: The path and headers of each request.
+        self.requests = []
         self.released = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -39,6 +41,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         name = unquote(urlsplit(self.path).path).lstrip("/")
         path = self.server.root / name
+        self.server.requests.append((name, self.headers))
         if not path.is_file():
             return self.reply(self.server.missing_status, b"no such file")
         content = path.read_bytes()
@@ -48,6 +51,11 @@ class Handler(BaseHTTPRequestHandler):
             self.server.released.wait()
         if fault in ("stall", "hang up"):
             self.close_connection = True
+        elif isinstance(fault, tuple):
+            self.send_response_only(fault[0])
+            for header, value in {**fault[1], "Content-Length": "0"}.items():
+                self.send_header(header, value)
+            self.end_headers()
         elif fault == "busy":
             self.reply(503, b"try again")
         elif fault == "whole file":
