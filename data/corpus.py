@@ -5,11 +5,13 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import count, islice
+from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
 from .config import DataConfig, is_remote
+from .facts import RemoteFacts
 from .manifest import digest
 from .order import ORDER_VERSION, Interleaving, shuffled
 from .prefetch import map_ahead
@@ -20,6 +22,7 @@ REMOTE_THREADS = 32
 #: Local windows are read some at a time, or handing them between threads would cost more than reading them.
 LOCAL_THREADS = 2
 LOCAL_TOKENS_A_READ = 1 << 18
+#: At first. A rank that has to wait reads further ahead, until all its threads are busy.
 BATCHES_AHEAD = 2
 
 
@@ -54,14 +57,20 @@ class Corpus(HeldOutSet):
     """The windows of a recipe, in one order that depends only on the seed.
 
     Making one checks all that can be known before training. It holds nothing open, so it can be made on one
-    rank and pickled to the others.
+    rank and pickled to the others. `known` is the `remote_facts` of an earlier one, which spare most requests.
     """
 
-    def __init__(self, config: DataConfig, seed: int, vocab_size: int | None) -> None:
+    def __init__(
+        self, config: DataConfig, seed: int, vocab_size: int | None, known: dict[str, Any] | None = None
+    ) -> None:
         if config.pairs:
             raise InputError("this needs token shards, and the recipe has data.pairs")
         config.check()
-        opened = open_sources(config.absolute(), vocab_size)
+        for facts in (RemoteFacts(known), RemoteFacts()):
+            opened = open_sources(config.absolute(), vocab_size, facts)
+            if facts.still_hold():
+                break
+        self.remote_facts = facts.to_dict()
         self.seed = seed
         self.seq_len = config.seq_len
         self.vocab_size = opened.vocabulary.size
@@ -138,8 +147,7 @@ class Corpus(HeldOutSet):
         def read_at(positions: list[int]) -> Batch:
             return self._read_in_turn([self.window(each) for each in positions])
 
-        ahead = max(BATCHES_AHEAD * len(pieces), 2 * threads)
-        with closing(map_ahead(read_at, reads, threads, ahead)) as parts:
+        with closing(map_ahead(read_at, reads, threads, BATCHES_AHEAD * len(pieces), 2 * threads)) as parts:
             while True:
                 yield self._join(islice(parts, len(pieces)))
 

@@ -21,10 +21,11 @@ def pause(seconds: float) -> bool:
 
 
 def map_ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int, most_ahead: int = 0
 ) -> Generator[Result, None, None]:
     """`map`, computed up to `ahead` items early. An error is raised when its item's turn comes.
 
+    Each later result that is not ready when it is wanted adds one to `ahead`, up to `most_ahead`.
     ThreadPoolExecutor would do, but that it joins its threads at exit, so that a stalled read hangs the job.
     """
     jobs: queue.SimpleQueue[tuple[Item, Future[Result]] | None] = queue.SimpleQueue()
@@ -42,13 +43,16 @@ def map_ahead(
     workers: list[threading.Thread] = []
     pending: deque[Future[Result]] = deque()
     try:
-        for item in items:
+        # The first results are all asked for at once, so waiting for those says nothing.
+        for number, item in enumerate(items, -2 * ahead):
             pending.append(Future())
             jobs.put((item, pending[-1]))
             if len(workers) < threads:
                 workers.append(threading.Thread(target=work, name="ncp-data", daemon=True))
                 workers[-1].start()
             if len(pending) > ahead:
+                if number > 0 and ahead < most_ahead and not pending[0].done():
+                    ahead += 1
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -3,15 +3,23 @@
 import hashlib
 import io
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
-from .storage import ATTEMPTS_UNDER_WAY, MissingFile, read_range
+from .config import is_remote
+from .retry import ATTEMPTS_UNDER_WAY, MissingFile
+from .storage import read_range
 
 #: Bytes from each end of a shard that are checked and fingerprinted before training.
 SAMPLE_BYTES = 8192
+#: So many zero bytes in a row are a hole, as a broken download leaves. Shards made elsewhere may pad rows with 0.
+HOLE_BYTES = 4096
+PADDED_HOLE_BYTES = 128 << 10
+#: A local shard is also looked at for holes where it divides into this many parts.
+HOLE_PROBES = 8
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -28,22 +36,48 @@ class Shard:
     offset: int
     fingerprint: str
     last_id: int
+    hole_bytes: int
+
+    def to_list(self) -> list[Any]:
+        """All but the path, as JSON can hold it."""
+        return [self.dtype.str, self.size, self.offset, self.fingerprint, self.last_id, self.hole_bytes]
+
+    @classmethod
+    def from_list(cls, path: str, values: list[Any]) -> "Shard":
+        return cls(path, np.dtype(values[0]), *values[1:])
 
     @property
     def tokens(self) -> int:
         return (self.size - self.offset) // self.dtype.itemsize
 
     def read(self, start: int, count: int, vocab_size: int) -> np.ndarray:
-        width = self.dtype.itemsize
-        content, _ = read_range(self.path, self.offset + start * width, count * width, self.size, ATTEMPTS_UNDER_WAY)
+        position = self.offset + start * self.dtype.itemsize
+        content = self._bytes(position, count * self.dtype.itemsize)
+        self.check_for_hole(content, position)
         ids = np.frombuffer(content, self.dtype)
         _check_vocabulary(self.path, ids, start, vocab_size)
         return ids
 
-    def read_through(self, vocab_size: int) -> "Shard":
-        """Check every id, and return this shard with a fingerprint of them all."""
-        ids = self.read(0, self.tokens, vocab_size)
-        return replace(self, fingerprint=hashlib.sha256(ids.astype("<u4").data).hexdigest())
+    def read_through(self, vocab_size: int) -> str:
+        """Check every id, and return a fingerprint of them all."""
+        return hashlib.sha256(self.read(0, self.tokens, vocab_size).astype("<u4").data).hexdigest()
+
+    def check_for_hole(self, content: bytes, position: int) -> None:
+        """Refuse a hole within these bytes of the file or, if they are all zero, around them."""
+        zeros = len(content) - int(np.count_nonzero(np.frombuffer(content, np.uint8)))
+        if zeros == len(content) < self.hole_bytes:
+            position = max(self.offset, position - self.hole_bytes)
+            content = self._bytes(position, zeros + 2 * self.hole_bytes)
+        elif zeros < self.hole_bytes:
+            return
+        if (found := content.find(bytes(self.hole_bytes))) >= 0:
+            raise InputError(
+                f"{self.path} is damaged: it has {self.hole_bytes:,} or more zero bytes in a row at byte "
+                f"{position + found:,}, as a broken download or copy leaves. Fetch or make it again"
+            )
+
+    def _bytes(self, position: int, length: int) -> bytes:
+        return read_range(self.path, position, length, self.size, ATTEMPTS_UNDER_WAY)[0]
 
 
 def open_shard(path: str, raw_dtype: str, vocab_size: int, is_certain: bool = False) -> Shard:
@@ -54,11 +88,11 @@ def open_shard(path: str, raw_dtype: str, vocab_size: int, is_certain: bool = Fa
     head, size = read_range(path, 0, SAMPLE_BYTES)
     dtype = np.dtype(raw_dtype).newbyteorder("<")
     stated: np.dtype | None = None
-    offset = 0
+    offset = row_bytes = 0
     if is_certain:
         stated = dtype
     elif head.startswith(b"\x93NUMPY"):
-        stated, offset = _numpy_layout(path, head, size)
+        stated, offset, row_bytes = _numpy_layout(path, head, size)
     elif path.endswith(".bin"):
         stated = _megatron_dtype(path, size)
     dtype = dtype if stated is None else stated
@@ -81,10 +115,19 @@ def open_shard(path: str, raw_dtype: str, vocab_size: int, is_certain: bool = Fa
     _check_vocabulary(path, first, 0, vocab_size)
     _check_vocabulary(path, last, tokens - len(last), vocab_size)
     fingerprint = hashlib.sha256(f"{dtype.str} {size}".encode() + head + tail).hexdigest()
-    return Shard(path, dtype, size, offset, fingerprint, int(last[-1]))
+    # Padding fills neither a whole row nor a whole file.
+    hole_bytes = HOLE_BYTES if is_certain else max(HOLE_BYTES, min(max(PADDED_HOLE_BYTES, row_bytes), size - offset))
+    shard = Shard(path, dtype, size, offset, fingerprint, int(last[-1]), hole_bytes)
+    shard.check_for_hole(first.tobytes(), offset)
+    shard.check_for_hole(last.tobytes(), size - last.nbytes)
+    if not is_remote(path) and size > HOLE_PROBES * SAMPLE_BYTES:
+        for position in (size * part // HOLE_PROBES for part in range(1, HOLE_PROBES)):
+            shard.check_for_hole(read_range(path, position, HOLE_BYTES, size)[0], position)
+    return shard
 
 
-def _numpy_layout(path: str, head: bytes, size: int) -> tuple[np.dtype, int]:
+def _numpy_layout(path: str, head: bytes, size: int) -> tuple[np.dtype, int, int]:
+    """The type, the bytes of the header, and the bytes of a row if there are rows."""
     header = io.BytesIO(head)
     try:
         major, _ = np.lib.format.read_magic(header)
@@ -99,7 +142,7 @@ def _numpy_layout(path: str, head: bytes, size: int) -> tuple[np.dtype, int]:
     expected = header.tell() + int(np.prod(shape)) * dtype.itemsize
     if size != expected:
         raise InputError(f"{path} has {size:,} bytes, but its NumPy header calls for {expected:,}")
-    return dtype, header.tell()
+    return dtype, header.tell(), shape[-1] * dtype.itemsize if len(shape) > 1 else 0
 
 
 def _megatron_dtype(path: str, size: int) -> np.dtype | None:

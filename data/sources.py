@@ -3,12 +3,13 @@
 import difflib
 from bisect import bisect_right
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import NamedTuple, TypeVar
 
 from ..errors import InputError
 from .config import DataConfig
+from .facts import RemoteFacts
 from .listing import find_manifests, held_out_files, manifest_folder, training_files
 from .manifest import Manifest, is_held_out
 from .prefetch import map_ahead
@@ -60,10 +61,10 @@ class Sources:
     held_out: dict[str, list[tuple[Shard, int]]]
 
 
-def open_sources(config: DataConfig, vocab_size: int | None) -> Sources:
-    training = weighted(training_files(config), config.weights)
-    named = held_out_files(config) if config.held_out.windows else {}
-    manifests = find_manifests(chain(*training.values(), *named.values()))
+def open_sources(config: DataConfig, vocab_size: int | None, facts: RemoteFacts) -> Sources:
+    training = weighted(training_files(config, facts), config.weights)
+    named = held_out_files(config, facts) if config.held_out.windows else {}
+    manifests = find_manifests(chain(*training.values(), *named.values()), facts)
     vocabulary = settle_vocabulary(config.tokenizer, manifests, vocab_size)
 
     splits = {name: _split_files(paths, manifests) for name, paths in training.items()}
@@ -71,7 +72,7 @@ def open_sources(config: DataConfig, vocab_size: int | None) -> Sources:
     training = {name: [path for path in paths if path not in split_paths] for name, paths in training.items()}
     held_out = named or splits
     paths = list(dict.fromkeys(chain(*training.values(), *held_out.values())))
-    shards = open_shards(paths, manifests, config.dtype, vocabulary.size)
+    shards = open_shards(paths, manifests, config.dtype, vocabulary.size, facts)
     vocabulary = vocabulary.agreed_with(shards.values())
 
     def cut(files: dict[str, list[str]], withheld: Counter[str] | None = None) -> dict[str, Source]:
@@ -126,24 +127,41 @@ def _split_files(paths: list[str], manifests: dict[str, Manifest]) -> list[str]:
 
 
 def open_shards(
-    paths: list[str], manifests: dict[str, Manifest], dtype: str | None, vocab_size: int
+    paths: list[str],
+    manifests: dict[str, Manifest],
+    dtype: str | None,
+    vocab_size: int,
+    facts: RemoteFacts | None = None,
 ) -> dict[str, Shard]:
+    recall = (facts or RemoteFacts()).recall
+
+    def probe(path: str, raw_dtype: str, is_certain: bool = False) -> Shard:
+        given = (raw_dtype, vocab_size, is_certain)
+        found = recall(path, ["ends", *given], lambda: open_shard(path, *given).to_list(), is_shard=True)
+        return Shard.from_list(path, found)
+
+    def read_through(shard: Shard) -> Shard:
+        question = ["whole", shard.fingerprint, vocab_size]
+        return replace(
+            shard, fingerprint=recall(shard.path, question, lambda: shard.read_through(vocab_size), is_shard=True)
+        )
+
     def open_one(path: str) -> Shard:
         folder = manifest_folder(path)
         manifest = manifests.get(folder)
         listed = manifest.shards.get(path[len(folder) + 1 :]) if manifest else None
         if manifest is None or listed is None:
-            return open_shard(path, dtype or ("uint16" if vocab_size <= 1 << 16 else "uint32"), vocab_size)
+            return probe(path, dtype or ("uint16" if vocab_size <= 1 << 16 else "uint32"))
         if dtype not in (None, manifest.dtype):
             raise InputError(f"data.dtype is {dtype}, but {path} holds {manifest.dtype} ids by its manifest")
-        shard = open_shard(path, manifest.dtype, vocab_size, is_certain=True)
+        shard = probe(path, manifest.dtype, is_certain=True)
         if shard.tokens != listed:
             raise InputError(f"{path} has {shard.tokens:,} tokens, but its manifest lists {listed:,}")
         return shard
 
     shards = list(map_ahead(open_one, paths, THREADS, 16 * THREADS))
     if sum(shard.size for shard in shards) <= READ_THROUGH_BYTES:
-        shards = list(map_ahead(lambda shard: shard.read_through(vocab_size), shards, 16, 64))
+        shards = list(map_ahead(read_through, shards, 16, 64))
     return dict(zip(paths, shards, strict=True))
 
 

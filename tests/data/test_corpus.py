@@ -23,6 +23,7 @@ from omegaconf import OmegaConf
 from ncp.data import corpus as corpus_module
 from ncp.data import sources
 from ncp.data.config import DataConfig, HeldOutConfig
+from ncp.data.shard import Shard
 from ncp.errors import InputError
 
 
@@ -110,8 +111,9 @@ def test_closing_leaves_no_threads_and_no_open_files(tmp_path):
     assert len(os.listdir("/dev/fd")) <= files
 
 
-def test_a_six_trillion_token_mix_reads_its_last_window(tmp_path):
+def test_a_six_trillion_token_mix_reads_its_last_window(tmp_path, monkeypatch):
     """Sparse files: only the window that the order names holds anything."""
+    monkeypatch.setattr(Shard, "check_for_hole", lambda *_: None)
     for number in range(30):
         with (tmp_path / f"{number:02}.npy").open("wb") as file:
             file.truncate(800 * 10**9 + 4 * number)
