@@ -7,18 +7,20 @@ import json
 import lzma
 import os
 import posixpath
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
 from ..errors import InputError
 from ..extras import needed
 from .config import DATA_SET_PREFIX, absolute_path, is_data_set, is_remote
-from .storage import distinct, is_web, list_folder, match, open_stream, read_range
+from .storage import is_web, list_folder, match, open_stream, read_range, real_path
 
 #: The tokenizer needs some 160 bytes of memory for each character of a document.
 MAX_DOCUMENT_CHARACTERS = 1 << 24
@@ -32,6 +34,10 @@ _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 }
 _DECOMPRESSORS[".zstd"] = _DECOMPRESSORS[".zst"]
 _JSON_LINES = {".jsonl", ".ndjson", ".json"}
+#: The name of a piece that `split` or the like cut from JSON Lines; not that of a copy or a checksum beside them.
+_PIECE = re.compile(r"\.(jsonl|ndjson)[._-]?(part[._-]?)?([a-z]{2}|a[a-r][a-z]|aa[a-z]+|z[a-z]{3}|\d+(-of-\d+)?)$")
+#: How many lines decide whether a file with another ending is JSON Lines.
+_TELLING_LINES = 8
 _PROSE = ".txt .text .md .markdown .rst .tex .html .htm"
 _CODE = ".py .c .h .cc .cpp .hpp .cu .rs .go .java .js .ts .sh .rb .php .cs .kt .scala .swift .lua .jl .r .sql"
 _TEXT = set(f"{_PROSE} {_CODE}".split())
@@ -75,27 +81,41 @@ def find_inputs(arguments: list[str], selection: Selection, out: str) -> tuple[l
     has_data_set = any(map(is_data_set, arguments))
     if (selection.subset or selection.split or selection.revision) and not has_data_set:
         raise InputError(f"--subset, --split and --revision need a data set, written {DATA_SET_PREFIX}OWNER/NAME")
-    inputs: dict[str, Input] = {}
+    inputs: dict[Hashable, Input] = {}
     passed_over = Counter[str]()
     for argument in arguments:
         if is_data_set(argument):
-            found = _data_set_inputs(argument.removeprefix(DATA_SET_PREFIX), selection)
+            parts = _data_set_inputs(argument.removeprefix(DATA_SET_PREFIX), selection)
+            found: list[tuple[Hashable, Input]] = [(part.name, part) for part in parts]
         else:
             paths = match(absolute_path(argument))
-            files = distinct(file for path in paths for file in _files(path, selection, out, passed_over))
-            found = [_file_input(file, selection.text_field) for file in files]
+            files = (file for path in paths for file in _files(path, selection, out, passed_over))
+            found = [(_identity(file), _file_input(file, selection.text_field)) for file in files]
         if not found and selection.text_field is None:
             raise InputError(f"{argument} holds no JSON Lines or Parquet files")
         if not found:
             raise InputError(f"{argument} holds no text, JSON Lines or Parquet files; --include takes others")
-        inputs.update((each.name, each) for each in found)
+        for identity, each in found:
+            inputs.setdefault(identity, each)
     return list(inputs.values()), passed_over
 
 
-def _endings(path: str) -> tuple[str, str]:
-    """The ending that gives the format, and the one that gives the compression, if any."""
-    stem, ending = posixpath.splitext((path.partition("?")[0] if is_web(path) else path).lower())
-    return (posixpath.splitext(stem)[1], ending) if ending in _DECOMPRESSORS else (ending, "")
+def _identity(path: str) -> Hashable:
+    """The same for all the names of one file."""
+    with suppress(OSError):  # Reading it will tell what is wrong.
+        # Some network file systems give unrelated files one inode number, but then no second link.
+        if not is_remote(path) and (status := os.stat(path)).st_nlink > 1:
+            return status.st_dev, status.st_ino
+    return real_path(path)
+
+
+def _endings(path: str) -> tuple[str, str, bool]:
+    """The ending that gives the format, that of the compression if any, and whether it is a piece of JSON Lines."""
+    name = (path.partition("?")[0] if is_web(path) else path).lower()
+    stem, compression = posixpath.splitext(name)
+    if compression not in _DECOMPRESSORS:
+        stem, compression = name, ""
+    return posixpath.splitext(stem)[1], compression, bool(_PIECE.search(stem))
 
 
 def _files(path: str, selection: Selection, out: str, passed_over: Counter[str]) -> list[str]:
@@ -117,10 +137,11 @@ def _files(path: str, selection: Selection, out: str, passed_over: Counter[str])
             continue
         if matches(file, selection.exclude) or (selection.include and not matches(file, selection.include)):
             continue
-        ending, compression = _endings(file)
+        ending, compression, is_piece = _endings(file)
         # A plain .json in a folder is mostly metadata, but Dolma's JSON Lines end in .json.gz.
         is_records = ending in {".parquet", *_JSON_LINES} and (ending != ".json" or compression)
-        if selection.include or is_records or (ending in _TEXT and selection.text_field is not None):
+        may_serve = ending == ".jl" if selection.text_field is None else ending in _TEXT
+        if selection.include or is_records or is_piece or may_serve:
             files.append(file)
         else:
             passed_over[ending + compression or "no ending"] += 1
@@ -133,13 +154,20 @@ def _file_input(path: str, text_field: str | None) -> Input:
             return path, read_range(path, 0, 1)[1]
         return path, read_range(path, 0, 0)[1], os.stat(path).st_mtime_ns
 
-    ending = _endings(path)[0]
+    ending, compression, is_piece = _endings(path)
     if ending in (".csv", ".tsv", ".arrow"):
         raise InputError(f"{path} is a table; give its folder as a data set: {DATA_SET_PREFIX}{os.path.dirname(path)}")
-    read = _json_lines if ending in _JSON_LINES else _parquet if ending == ".parquet" else _text_file
-    if text_field is None and read is _text_file:
-        raise InputError(f"{path} has no rows: it ends in neither .jsonl nor .parquet")
-    return Input(path, stamp, partial(_guarded, path, partial(read, path, text_field)))
+    # The name a.jsonl.md fits both a piece and a note, so the content decides.
+    is_json_lines = ending in _JSON_LINES or (is_piece and ending not in _TEXT)
+    read = _json_lines if is_json_lines else _parquet if ending == ".parquet" else _text_or_json_lines
+
+    def records() -> Iterator[Record]:
+        if (compression or read is _parquet) and not read_range(path, 0, 1)[1]:
+            yield Record(path, fault=f"has 0 bytes, which no whole {compression or ending} file has")
+        else:
+            yield from read(path, text_field)
+
+    return Input(path, stamp, partial(_guarded, path, records))
 
 
 def _guarded(name: str, read: Callable[[], Iterator[Record]]) -> Iterator[Record]:
@@ -165,9 +193,15 @@ def _open_text(path: str) -> Iterator[TextIO]:
             yield text
 
 
-def _text_file(path: str, text_field: str | None) -> Iterator[Record]:
+def _text_or_json_lines(path: str, text_field: str | None) -> Iterator[Record]:
     with _open_text(path) as file:
         text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
+    if _is_json_lines(text, text_field):
+        del text
+        yield from _json_lines(path, text_field)
+        return
+    if text_field is None:
+        raise InputError(f"{path} has no rows: it is neither JSON Lines nor a .parquet file")
     if (bad := _first_non_text(text)) is None and "\0" in text:
         bad = text.index("\0")
     if bad is not None:
@@ -175,6 +209,16 @@ def _text_file(path: str, text_field: str | None) -> Iterator[Record]:
         yield Record(f"{path}, line {line}", fault="not UTF-8 text")
     else:
         yield checked(path, text)
+
+
+def _is_json_lines(text: str, text_field: str | None) -> bool:
+    """Whether most of the first lines are JSON objects. A lone one needs the text field, or it is just JSON."""
+    lines = [line[0].rstrip() for line in islice(re.finditer(r"[^\s\ufeff].*", text), _TELLING_LINES)]
+    # The first may be damaged or cut, but prose that goes on to quote some records is prose.
+    if not lines or not (lines[0].startswith("{") or lines[0].endswith("}")):
+        return False
+    rows = [row for line in lines if (row := _parse_line("", line, None).row)]
+    return 2 * len(rows) > len(lines) and (len(rows) > 1 or text_field is None or text_field in rows[0])
 
 
 def _json_lines(path: str, text_field: str | None) -> Iterator[Record]:

@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +15,7 @@ import typer
 from ...errors import InputError
 
 if TYPE_CHECKING:
+    from ...data.documents import Input, Record
     from ...data.manifest import Manifest
     from ...data.stream import Bookmark
 
@@ -77,6 +80,18 @@ def tokenize(
         kinds = ", ".join(f"{count:,} {ending}" for ending, count in passed_over.most_common(5))
         _say(f"passing over {passed_over.total():,} files of other kinds ({kinds}); --include takes them")
 
+    empty: set[str] = set()
+
+    def records_or_notice(source: "Input") -> Iterator["Record"]:
+        records = source.records()
+        if first := next(records, None):
+            yield first
+            yield from records
+        elif source.name not in empty:  # Training a tokenizer reads it once more.
+            empty.add(source.name)
+            _say(f"{source.name} is empty")
+
+    found = [replace(each, records=partial(records_or_notice, each)) for each in found]
     shown = 0
 
     def name_bad_record(message: str) -> None:
