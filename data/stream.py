@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..errors import InputError
 from .documents import Input, Record
 from .manifest import digest
+from .thinning import thinned
 
 #: How much text a new tokenizer learns from, and the least number of inputs that it is drawn from.
 SAMPLE_CHARACTERS = 100_000_000
@@ -77,6 +78,9 @@ class DocumentStream:
 
     def sample(self) -> Iterator[str]:
         """Training text of bounded size from across the inputs, for a tokenizer to learn from."""
+        return thinned(self._first_texts())
+
+    def _first_texts(self) -> Iterator[str]:
         room = SAMPLE_CHARACTERS
         order = sorted(range(len(self._inputs)), key=digest)
         for taken, index in enumerate(order):
