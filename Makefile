@@ -8,7 +8,7 @@ PEERS := ai2-olmo-core cached-path bettermap dataclass-extensions importlib_reso
 CUDA_TORCHES := 2.11.0 $(shell sed -n 's/^torch==//p' constraints.txt)
 BENCHMARKS := step_speed train_speed kernel_speed compiled_kernels planned_memory data_speed decode_speed adapt_speed
 
-.PHONY: demo test test-cluster test-cuda bench-host test-install lint typecheck bench gpu-check docs
+.PHONY: demo test test-cluster test-cuda bench-host test-hub test-install lint typecheck bench gpu-check docs
 
 demo: $(VENV)/.demo shards/demo/manifest.json
 	$(BIN)/ncp train demo
@@ -34,6 +34,9 @@ test-cuda-2.11.0: CHOSEN := -k 'not every_part_of_gpu_check'
 test-cuda-%: build/cuda-%/.ready
 	build/cuda-$*/bin/pytest -m cuda tests/cuda -p no:cacheprovider $(CHOSEN)
 
+test-hub: $(VENV)/.dev
+	$(BIN)/pytest -m hub
+
 test-install: $(VENV)/.dev
 	$(BIN)/pytest -m install
 
@@ -45,7 +48,7 @@ lint: $(VENV)/.dev
 typecheck: $(VENV)/.dev
 	mkdir -p build/typecheck && ln -sfn ../.. build/typecheck/ncp
 	cd build/typecheck && MYPYPATH=ncp/bench "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml \
-		$(addprefix ncp/,errors.py extras.py settings.py launch analysis train model data kernels bench)
+		$(addprefix ncp/,$(wildcard *.py) launch analysis train model data kernels bench)
 
 bench: $(VENV)/.dev
 	failed=0; for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || failed=1; done; exit $$failed

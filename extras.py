@@ -11,6 +11,7 @@ EXTRAS = {
     "datasets": "data",
     "pyarrow": "data",
     "s3fs": "data",
+    "evaluate": "eval",
     "lm_eval": "eval",
     "peft": "lora",
     "matplotlib": "report",

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .errors import InputError
+from .files import writing
 
 HEARTBEAT_SECONDS, POLL_SECONDS = 2.0, 0.25
 #: A lease that is not touched for this long has lost its holder.
@@ -70,14 +71,6 @@ def _start_time(pid: int) -> str | None:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write to {path}: {error.strerror}") from None
-
-
-@contextmanager
 def _unless_disk_is_full() -> Iterator[None]:
     try:
         yield
@@ -104,9 +97,9 @@ class FolderLock:
             raise self._taken(_this_process())
         _held[key] = self
         try:
-            with _naming(self._lock_path):
+            with writing(self._lock_path):
                 is_locked = self._lock()
-            with _naming(self._lease_path):
+            with writing(self._lease_path):
                 self._take_lease(is_locked)
         except BaseException:
             self.release()
@@ -118,13 +111,13 @@ class FolderLock:
     def sign(self) -> None:
         """Names this process in NAME.lock. It must not open that file any other way, or it loses the POSIX lock."""
         assert self._descriptor is not None
-        with _naming(self._lock_path), _unless_disk_is_full():
+        with writing(self._lock_path), _unless_disk_is_full():
             os.ftruncate(self._descriptor, os.pwrite(self._descriptor, f"{_this_process()}\n".encode(), 0))
             os.fsync(self._descriptor)
 
     def check(self) -> None:
         """A holder that was suspended or cut off for long enough may have been replaced."""
-        with _naming(self._lease_path):
+        with writing(self._lease_path):
             found = self._read_lease()
         if not self._is_ours(found):
             cause = f"another job ({_holder(found)}) took it over" if found else f"{self._lease_path} was removed"

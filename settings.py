@@ -7,9 +7,17 @@ from collections.abc import Iterable
 from .errors import InputError
 
 
+def nearest(word: str, options: Iterable[str]) -> list[str]:
+    """The option that a likely slip of the keys, or a shortened or lengthened name, stands for; or none."""
+    word, options = word.lower(), list(options)
+    related = [
+        each for each in options if min(len(word), len(each)) > 2 and (each.startswith(word) or word.startswith(each))
+    ]
+    return difflib.get_close_matches(word, options, n=1, cutoff=0.7) or related[:1]
+
+
 def suggestion(word: str, options: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word.lower(), list(options), n=1, cutoff=0.5)
-    return f"; did you mean {nearest[0]}?" if nearest else ""
+    return "".join(f"; did you mean {each}?" for each in nearest(word, options))
 
 
 def require(condition: object, message: str) -> None:

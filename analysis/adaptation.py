@@ -1,5 +1,6 @@
 """What an adaptation run changed: held-out losses and benchmark scores, before and after."""
 
+from dataclasses import asdict
 from typing import Any
 
 from ..model.snapshot import Snapshot
@@ -36,9 +37,9 @@ def adaptation_report(
             }
     return {
         "version": FORMAT_VERSION,
-        "method": stored.manifest["recipe"]["adapt"]["method"],
+        "method": stored.manifest.recipe["adapt"]["method"],
         "step": stored.step,
-        "base": stored.manifest["base"],
+        "base": stored.manifest.base and asdict(stored.manifest.base),
         "losses": losses,
         "benchmarks": benchmarks,
     }

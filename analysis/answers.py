@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from tokenizers import Tokenizer
 
+from ..data.tokenizer import Tokenizer
 from ..kernels.backend import widen
-from ..model.generation import Sampling, generate, padded
+from ..model.generation import Sampling, finite, generate, padded
 from ..model.network import LanguageModel
 
 BATCH_TOKENS = 16384
@@ -47,7 +47,7 @@ def score(questions: list[Question], model: LanguageModel) -> list[list[tuple[fl
     places = [(row, end - len(ending) + at, token) for row, end, ending in endings for at, token in enumerate(ending)]
     found = []
     for rows, positions, targets in (part.T for part in torch.tensor(places, device=device).split(HEAD_ROWS)):
-        logits = widen(model.head(hidden[rows, positions]))
+        logits = finite(widen(model.head(hidden[rows, positions])))
         chances = logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
         found.append(torch.stack([chances, logits.argmax(-1) == targets], 1))
     parts = iter(torch.cat(found).cpu().double().split([len(ending) for *_, ending in endings]))
@@ -62,15 +62,14 @@ def write(
     writing: Writing,
     seed: int,
     tokenizer: Tokenizer,
-    eos_id: int | None,
     model: LanguageModel,
 ) -> list[list[int]]:
     """Each prompt's new tokens, up to the one that completes a stop string."""
     # A token has at least one byte.
     reach = max((len(each.encode()) for each in writing.until), default=0) + 1
 
-    def stop(_: int, new: list[int]) -> bool:
-        tail = tokenizer.decode(new[-reach:], skip_special_tokens=False)
-        return any(each in tail for each in writing.until)
+    def stop(row: int, new: list[int]) -> bool:
+        previous, *tail = [prompts[row][-1], *new][-reach:]
+        return any(each in tokenizer.decode(tail, previous) for each in writing.until)
 
-    return generate(model, prompts, writing.max_tokens, writing.sampling, eos_id, seed, stop)
+    return generate(model, prompts, writing.max_tokens, writing.sampling, tokenizer.stop_ids, seed, stop)

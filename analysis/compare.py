@@ -4,12 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import groupby
 from statistics import fmean, stdev, variance
 from typing import Any
 
 import numpy as np
 
 from ..settings import require
+from ..train.config import described
 from .records import COSTS, LOSS, Group, Run, choose, differences, require_comparable
 from .scaling import fit_multiplier, fit_optimum, size_exponent, t_quantile
 
@@ -65,7 +67,10 @@ def _judge_run(run: Run, group: Group, baselines: list[Run]) -> Result:
     for cost in COSTS:
         whole = fmean(each.spent(cost)[-1] for each in against)
         spent = whole if run in against else cost_to_reach(target, losses, run.spent(cost))
-        result[f"{cost}_fraction"] = None if spent is None else spent / whole
+        is_fair = run in against or not any(run.unlike(each, cost) for each in against)
+        result[f"{cost}_fraction"] = spent / whole if spent is not None and is_fair else None
+    result["reached"] = run in against or bool((losses <= target).any())
+    result["changes"] = [asdict(change) for change in run.history.changes]
     result["reached_by_first_validation"] = bool(run not in against and len(losses) and losses[0] < target)
     return result
 
@@ -78,10 +83,23 @@ def _judge_group(group: Group, baseline: Group, judged: list[Result]) -> Result:
     result["final_loss_std"] = stdev(losses.values()) if len(losses) > 1 else None
     result |= gap_over_seeds(losses, _final_losses(baseline))
     # A mean over the seeds that happened to get there would flatter the group.
-    result["reached"] = sum(each["token_fraction"] is not None for each in judged)
+    result["reached"] = sum(each["reached"] for each in judged)
     for key in (f"{cost}_fraction" for cost in COSTS):
-        result[key] = fmean(each[key] for each in judged) if result["reached"] == len(judged) else None
+        result[key] = None if None in (shares := [each[key] for each in judged]) else fmean(shares)
     return result | {"differences": differences(baseline.runs[0], group.runs)}
+
+
+def _notes_on_cost(group: Group, baselines: list[Run]) -> list[str]:
+    pairs = [(run, other) for run in group.runs if run not in baselines for other in baselines]
+    for cost, lacking in ("token", "shares"), ("time", "share of time"):
+        if reason := next(filter(None, (run.unlike(other, cost) for run, other in pairs)), None):
+            return [f"{group.name} has no {lacking}: {reason}."]
+    inherited = group.runs[0].history.inherited
+    if inherited.since:
+        return [f"The costs of {group.name} count from {inherited.since}, whose own is not known."]
+    if group.runs[0].recipe["train.init_from"]:
+        return [f"The costs of {group.name} include those of the run that it started from."]
+    return []
 
 
 def _against_baseline(groups: Sequence[Group], wanted: str | None) -> Result:
@@ -94,6 +112,7 @@ def _against_baseline(groups: Sequence[Group], wanted: str | None) -> Result:
         judged = [_judge_run(run, group, baselines) for run in group.runs]
         result["groups"].append(_judge_group(group, baseline, judged))
         result["runs"] += judged
+        result["notes"] += _notes_on_cost(group, baselines)
         if any(each["reached_by_first_validation"] for each in judged):
             result["notes"].append(f"{group.name} was there by its first validation, so its shares are upper bounds.")
     if not baseline.finished:
@@ -142,6 +161,16 @@ def _isoflop(groups: Sequence[Group], wanted: str | None) -> Result:
     return {"baseline": name, "isoflop": families, "notes": notes}
 
 
+def change_notes(runs: Sequence[Run]) -> list[str]:
+    """A run's recipe shows only its latest settings."""
+    notes = []
+    for run in runs:
+        for step, changes in groupby(run.history.changes, lambda change: change.step):
+            listed = described({change.key: (change.before, change.after) for change in changes})
+            notes.append(f"{run.name} was changed after step {step:,}: {'; '.join(listed)}.")
+    return notes
+
+
 def compare(groups: Sequence[Group], baseline: str | None = None) -> Result:
     """The baseline is the first group, or in an IsoFLOP grid the first family, unless one is named."""
     runs = [run for group in groups for run in group.runs]
@@ -152,4 +181,5 @@ def compare(groups: Sequence[Group], baseline: str | None = None) -> Result:
     for state in "unfinished", "diverged":
         if names := [run.name for run in runs if run.state == state]:
             result["notes"].append(f"Left out of final losses as {state}: {', '.join(names)}.")
+    result["notes"] += change_notes(runs)
     return {"version": FORMAT_VERSION, **result}

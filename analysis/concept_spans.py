@@ -8,14 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.config import DataConfig, HeldOutConfig
-from ..data.corpus import Corpus
 from ..data.documents import Selection, find_inputs
-from ..errors import InputError
-from ..model.loading import StoredModel, open_model
-from ..model.snapshot import Snapshot
+from ..model.loading import open_model
 from ..model.text import TextModel
 from ..settings import require
+from ..train.datasets import dataset_of_run
 from .tables import Table
 
 #: Tokens shown before a span. A concept is made from states that have seen them.
@@ -33,23 +30,12 @@ class Query:
     tokens: int = 100_000
 
 
-def _held_out_windows(stored: StoredModel) -> list[list[int]]:
-    if not isinstance(stored, Snapshot):
-        raise InputError(f"{stored.path} is not a run, so it has no held-out text; give some with --text")
-    data = stored.manifest["recipe"]["data"]
-    config = DataConfig(**data | {"held_out": HeldOutConfig(**data["held_out"])})
-    try:
-        return Corpus(config, 0, stored.config.vocab).held_out(0, 1).tokens.tolist()
-    except InputError as error:
-        raise InputError(f"cannot read the run's held-out text ({error}); give some with --text") from None
-
-
 def _text_windows(inputs: list[str], loaded: TextModel, most_tokens: int) -> Iterator[list[int]]:
     for source in find_inputs(inputs, Selection(), out="")[0]:
         for record in source.records():
             require(record.fault is None, f"{record.place}: {record.fault}")
             # Few tokens are over 32 characters long, so a huge document need not be encoded whole.
-            ids = loaded.tokenizer.encode(record.text[: 32 * most_tokens], add_special_tokens=False).ids
+            ids = loaded.tokenizer.encode(record.text[: 32 * most_tokens])
             yield from (ids[start : start + loaded.context] for start in range(0, len(ids), loaded.context))
 
 
@@ -80,14 +66,17 @@ def shared_codes(
     require(config.has_concepts, f"{name} is a plain model, which has no concepts")
     require(0 <= query.segment < config.segments, f"--segment must be from 0 to {config.segments - 1}")
     require(all(0 <= code < config.codes for code in query.codes), f"--code must be from 0 to {config.codes - 1}")
-    held_out = [] if texts else _held_out_windows(stored)
+    held_out = [] if texts else dataset_of_run(stored, "give some with --text").held_out_rows()
     loaded = TextModel.load(stored.path, tokenizer=tokenizer)
     found = _find_codes(loaded, _text_windows(texts, loaded, query.tokens) if texts else held_out, query)
     require(found, f"there is no span of {config.chunk} tokens to look at; give more text with --text")
 
     def example(distance: float, window: list[int], start: int) -> dict[str, Any]:
-        parts = window[max(start - CONTEXT, 0) : start], window[start : start + config.chunk]
-        before, span = loaded.tokenizer.decode_batch(parts, skip_special_tokens=False)
+        first = max(start - CONTEXT, 0)
+        before, span = (
+            loaded.tokenizer.decode(window[low:high], window[low - 1] if low else None)
+            for low, high in ((first, start), (start, start + config.chunk))
+        )
         return {"before": before, "span": span, "distance": distance}
 
     total, codes = sum(map(len, found.values())), []

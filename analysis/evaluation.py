@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
+from ..files import write_whole
 from ..model.loading import StoredModel, build_model, context_length, open_model, placement, verify_weights
-from ..model.text import TextModel, model_tokenizer
+from ..model.stored_tokenizer import model_tokenizer
+from ..model.text import TextModel
 from ..settings import require
-from ..train.folder import write_whole
 from .answers import BATCH_TOKENS
 from .benchmarks import FORMAT_VERSION, SEED, Results, run_tasks
 from .crew import Crew
@@ -63,24 +64,27 @@ class Evaluation:
         self.chosen = choose(request.suites, request.tasks, request.shots)
         self.stored = open_model(request.model)
         self.context = request.context or context_length(self.stored)
-        self.tokenizer = model_tokenizer(self.stored, request.tokenizer) if self.chosen.benchmarks else None
+        is_needed = self.chosen.benchmarks or request.texts or request.tokenizer or self.stored.tokenizer
+        self.tokenizer = model_tokenizer(self.stored, request.tokenizer) if is_needed else None
         self.passages = self._passages(self.stored)
-        self.tasks = load_tasks(self.chosen.benchmarks, request.task_folder, request.run_code) if self.tokenizer else {}
+        benchmarks = self.chosen.benchmarks
+        self.tasks = load_tasks(benchmarks, request.task_folder, request.run_code) if benchmarks else {}
         verify_weights(self.stored)
 
     def _passages(self, stored: StoredModel) -> dict[str, Iterator[Passage]]:
-        request = self.request
-        name = request.tokenizer or stored.tokenizer
-        if not (request.shards or request.texts or self.chosen.benchmarks):
+        request, tokenizer = self.request, self.tokenizer
+        self.is_held_out_set = not (request.shards or request.texts or self.chosen.benchmarks)
+        if self.is_held_out_set:
             require(
                 request.context is None, "a run's held-out set has its own length: --context needs --shards or --text"
             )
-            return held_out_passages(stored, name, request.limit)
+            return held_out_passages(stored, tokenizer, request.limit)
         cut = self.context, request.limit
-        found = dict(shard_passages(path, stored.config.vocab, name, *cut, request.dtype) for path in request.shards)
+        found = dict(shard_passages(path, stored, tokenizer, *cut, request.dtype) for path in request.shards)
         for path in request.texts:
             require(path not in found, f"{path} is named twice")
-            found[path] = text_passages(path, *model_tokenizer(stored, request.tokenizer), *cut, request.text_field)
+            assert tokenizer is not None
+            found[path] = text_passages(path, tokenizer, *cut, request.text_field)
         return found
 
     def run(self, crew: Crew) -> Results:
@@ -102,15 +106,15 @@ class Evaluation:
             """After each task, so that a job that is cut off leaves those before it."""
             assert out is not None
             file = f"{len(results['tasks']) + 1:02d}-{_file_name(name)}.jsonl"
-            _write(out / file, "".join(json.dumps(each) + "\n" for each in row.pop("samples")))
+            write_whole(out / file, "".join(json.dumps(each) + "\n" for each in row.pop("samples")))
             row["samples_file"], results["tasks"][name] = file, row
             _save(out, results)
 
         for name, passages in self.passages.items():
-            results["losses"][name] = measure(name, passages, crew, request.batch_tokens)
+            results["losses"][name] = measure(name, passages, crew, request.batch_tokens, self.is_held_out_set)
             _save(out, results)
-        if self.tokenizer is not None:
-            loaded = TextModel(crew.model, *self.tokenizer, self.context)
+        if self.tasks and self.tokenizer:
+            loaded = TextModel(crew.model, self.tokenizer, self.context)
             options = request.limit, request.batch_tokens, request.seed
             results |= run_tasks(loaded, crew, self.chosen, self.tasks, *options, keep)
         results["finished"] = True
@@ -137,16 +141,9 @@ def _file_name(name: str) -> str:
     return re.sub(r"[^\w.-]+", "-", name)[:100]
 
 
-def _write(path: Path, text: str) -> None:
-    try:
-        write_whole(path, text)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error}") from None
-
-
 def _save(out: Path | None, results: Results) -> None:
     if out is not None:
-        _write(out / RESULTS_FILE, json.dumps(results, indent=2) + "\n")
+        write_whole(out / RESULTS_FILE, json.dumps(results, indent=2) + "\n")
 
 
 def evaluate(request: Request, ranks: "Ranks | None" = None) -> dict[str, Any] | None:

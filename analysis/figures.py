@@ -165,6 +165,7 @@ def _ratio(first: str, second: str) -> Any:
     return lambda read: read(first) / read(second)
 
 
+_SWAPPED = "probe/ntp_other_concepts"
 _PROBES = {
     "code perplexity": lambda read: read("code_perplexity"),
     "forecast error / error of copying": _ratio("forecast_error", "copy_error"),
@@ -176,7 +177,7 @@ _PROBES = {
 
 
 def probes(groups: Sequence[Group]) -> Figure | None:
-    probed = {index: group for index, group in enumerate(groups) if len(_curve(group, "probe/ntp")[0]) > 1}
+    probed = {index: group for index, group in enumerate(groups) if len(_curve(group, _SWAPPED)[0]) > 1}
     if not probed:
         return None
     figure, axes = _panels(len(_PROBES), 3, 2.3)

@@ -8,7 +8,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from ..errors import InputError
+from ..data.tokenizer import shared_length
 from ..model.generation import Sampling
 from ..model.text import TextModel
 from ..settings import require
@@ -43,15 +43,23 @@ class Harness(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        if self.loaded.eos_id is None:
-            raise InputError("a text is scored from its start, and the tokenizer has no EOS token to put before it")
-        return self.loaded.eos_id
+        return self.loaded.tokenizer.empty_prompt[-1]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **kwargs: Any) -> list[int]:
-        return self.loaded.tokenizer.encode(string, add_special_tokens=False).ids
+        return self.loaded.tokenizer.encode_prompt(string)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
-        return super().loglikelihood(requests, disable_tqdm=True)
+        """An answer may merge with its prompt's last tokens. These are then scored, and in every choice alike."""
+        wholes, given = [], dict[str, list[int]]()
+        for prompt, answer in (request.args for request in requests):
+            require(answer, "an answer is empty")
+            wholes.append(whole := self.tok_encode(prompt + answer))
+            before = given[prompt] if prompt in given else self.tok_encode(prompt.rstrip())
+            given[prompt] = before[: shared_length(before, whole[:-1])]
+        starts = (given[request.args[0]] for request in requests)
+        return self._loglikelihood_tokens(
+            [(None, start, whole[len(start) :]) for start, whole in zip(starts, wholes, strict=True)]
+        )
 
     def _loglikelihood_tokens(self, requests: list[Any], **kwargs: Any) -> list[tuple[float, bool]]:
         asked: dict[Tokens, dict[int, Tokens]] = defaultdict(dict)
@@ -60,7 +68,7 @@ class Harness(TemplateLM):
                 len(ending) <= self.context,
                 f"an answer of {len(ending):,} tokens is longer than the context of {self.context:,}: raise --context",
             )
-            require(ending, "an answer has no tokens of its own: it is empty, or merges with the end of its prompt")
+            require(ending, "an answer has no tokens")
             tokens = [*(before or [self.eot_token_id]), *ending[:-1]]
             self.truncated += len(tokens) > self.context
             asked[tuple(tokens[-self.context :])][place] = tuple(ending)
@@ -78,7 +86,7 @@ class Harness(TemplateLM):
             (place, *make_disjoint_window(window))
             for place, request in enumerate(requests)
             for window in get_rolling_token_windows(
-                self.tok_encode(request.args[0]), self.eot_token_id, self.context, 1
+                self.loaded.tokenizer.encode(request.args[0]), self.eot_token_id, self.context, 1
             )
         ]
         totals = [0.0] * len(requests)
@@ -98,9 +106,8 @@ class Harness(TemplateLM):
             for writing, prompts in asked.items()
             for rows in batches([len(prompt) + writing.max_tokens for _, prompt in prompts], self.batch_tokens)
         ]
-        ending = self.loaded.tokenizer, self.loaded.eos_id
         jobs = (
-            partial(write, [prompt for _, prompt in group], writing, self.seed << 32 | number, *ending)
+            partial(write, [prompt for _, prompt in group], writing, self.seed << 32 | number, self.loaded.tokenizer)
             for number, (writing, group) in enumerate(groups)
         )
         texts = [""] * len(requests)

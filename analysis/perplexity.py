@@ -12,12 +12,12 @@ from ..model.losses import Labels
 from ..model.network import LanguageModel
 from ..settings import require
 from ..train.objective import Sequences
-from ..train.probes import probe
+from ..train.probes import Donors, donor_places, probe
 from .answers import batches
 from .crew import Crew
 from .passages import Passage
 
-#: The probes take four more passes, on one rank, so they see only the first passages.
+#: The probes take four more passes, on one rank, so beyond a run's own set they see only the first passages.
 PROBE_PASSAGES, PROBE_TOKENS = 256, 1 << 19
 #: Passages are sorted by length within this many batches.
 SORTED_BATCHES = 16
@@ -31,30 +31,29 @@ def _sequences(passages: Sequence[Passage]) -> Sequences:
     return Sequences(tokens, Labels.of(tokens, places < ends, places >= firsts))
 
 
-def _sums(passages: list[Passage], model: LanguageModel) -> list[tuple[int, float, int, float, int]]:
+def _sums(passages: list[Passage], model: LanguageModel) -> list[tuple[int, float, int, float, float]]:
     """For each passage: its unit, its loss and tokens, and the loss and bytes of its text."""
     losses = model(*_sequences(passages).to(model.head.weight.device)).losses.ntp.cpu().double().numpy()
     found = []
     for each, row in zip(passages, losses, strict=True):
         row = row[each.first - 1 : len(each.tokens) - 1]
         of_text = row if each.textless is None else row[~each.textless]
-        found.append((each.unit, row.sum(), len(row), of_text.sum(), each.bytes or 0))
+        found.append((each.unit, row.sum(), len(row), of_text.sum(), math.nan if each.bytes is None else each.bytes))
     return found
 
 
 def _probes(passages: list[Passage], batch_tokens: int, model: LanguageModel) -> dict[str, float]:
-    # As in training, a passage's donor of concepts is half the set away.
-    others = [passages[place - len(passages) // 2].tokens for place in range(len(passages))]
+    others = [passages[place].tokens for place in donor_places([0] * len(passages))]
     groups = list(batches([len(each.tokens) for each in passages], batch_tokens))
     parts = [_sequences([passages[place] for place in group]) for group in groups]
     donors = [
         torch.from_numpy(np.stack([np.resize(others[place], part.tokens.shape[1]) for place in group]))
         for group, part in zip(groups, parts, strict=True)
     ]
-    found = probe(model, parts, donors)
-    if len(passages) == 1:
-        found.pop("probe/ntp_other_concepts", None)
-    return found
+    ones = (torch.ones(len(each), dtype=torch.int64) for each in donors)
+    return probe(
+        model, parts, [Donors(each, one * len(passages) > 1, one - 1) for each, one in zip(donors, ones, strict=True)]
+    )
 
 
 def _in_batches(passages: Iterable[Passage], batch_tokens: int) -> Iterator[list[Passage]]:
@@ -79,14 +78,16 @@ def _ratio(tops: np.ndarray, bottoms: np.ndarray) -> tuple[float, float]:
     return ratio, math.sqrt(spread) / total
 
 
-def measure(name: str, passages: Iterable[Passage], crew: Crew, batch_tokens: int) -> dict[str, Any]:
+def measure(
+    name: str, passages: Iterable[Passage], crew: Crew, batch_tokens: int, probes_all: bool = False
+) -> dict[str, Any]:
     """Figures that do not exist, or are not finite, are None."""
     sample: list[Passage] = []
 
     def sampled() -> Iterator[Passage]:
         room = PROBE_TOKENS
         for each in passages:
-            if room > 0 and len(sample) < PROBE_PASSAGES:
+            if probes_all or (room > 0 and len(sample) < PROBE_PASSAGES):
                 sample.append(each)
                 room -= len(each.tokens)
             yield each
@@ -98,6 +99,7 @@ def measure(name: str, passages: Iterable[Passage], crew: Crew, batch_tokens: in
     _, units = np.unique(units, return_inverse=True)
     nats, tokens, text_nats, text_bytes = (np.bincount(units, column) for column in columns)
     loss, loss_error = _ratio(nats, tokens)
+    require(math.isfinite(loss), f"the loss on {name} is not finite: the model's training diverged")
     bits, bits_error = _ratio(text_nats / math.log(2), text_bytes)
     (probes,) = crew.map([partial(_probes, sample, batch_tokens)], "probes", 1)
 
@@ -106,5 +108,5 @@ def measure(name: str, passages: Iterable[Passage], crew: Crew, batch_tokens: in
 
     figures = {"loss": loss, "loss_stderr": loss_error, "perplexity": math.exp(loss) if loss < 700 else math.nan}
     figures |= {"bits_per_byte": bits, "bits_per_byte_stderr": bits_error}
-    counts = {"tokens": int(tokens.sum()), "bytes": int(text_bytes.sum()) or None}
+    counts = {"tokens": int(tokens.sum()), "bytes": int(np.nan_to_num(text_bytes.sum())) or None}
     return {**counts, **finite(figures), "probes": finite(probes)}

@@ -3,8 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,24 +12,28 @@ from typing import Any
 import numpy as np
 import yaml
 
-from ..data.tokenizer import load_tokenizer, vocabulary_digest
+from ..data.tokenizer_files import load_tokenizer
 from ..errors import InputError
+from ..model.manifest import History
 from ..model.snapshot import Snapshot, checkpoints_in
 from ..settings import require, suggestion
 from ..train.config import TrainRecipe, flat
+from ..train.config import differences as changed_values
 from ..train.folder import RunFolder
+from ..train.history import first_format_history
 from .sweeps import Entry, read_index
 
 LOSS = "val/ntp"
 #: What a run spends, and how each is named for people.
 COSTS = {"token": "tokens", "flop": "FLOPs", "time": "training seconds"}
+_FIELDS = {"token": "tokens", "flop": "flops", "time": "seconds"}
 _NAMING = ("run.name", "run.dir", "run.seed")
 #: These may change a run's speed, but not what it computes.
 _INCIDENTAL = (
     *("launch.", "log.", "checkpoint.", "train.stop_at", "train.timeout_minutes", "train.micro_batch_size"),
     *("train.kernels", "train.compile", "train.recompute", "train.shard_size", "train.reshard"),
 )
-_SHELL_TEXT = ("launch.setup", "launch.options")
+_SHELL_TEXT = ("launch.setup", "launch.options", "launch.srun_options", "launch.wrapper")
 
 
 def printable(text: str) -> str:
@@ -37,14 +41,18 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def read_recipe(folder: RunFolder) -> dict[str, Any]:
-    """By dotted keys. Options added since the run have their defaults."""
+def _read_sections(folder: RunFolder) -> dict[str, Any]:
     try:
         stored = yaml.safe_load(folder.recipe.read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"cannot read {folder.recipe}: {error}") from None
-    require(isinstance(stored, dict), f"{folder.recipe} is not a recipe")
-    return flat(asdict(TrainRecipe())) | flat(stored)
+    require(isinstance(stored, dict) and "data" in stored, f"{folder.recipe} is not a recipe")
+    return stored
+
+
+def read_recipe(folder: RunFolder) -> dict[str, Any]:
+    """By dotted keys. Options added since the run have their defaults."""
+    return TrainRecipe().settings() | flat(_read_sections(folder))
 
 
 def essentials(recipe: dict[str, Any]) -> dict[str, Any]:
@@ -67,6 +75,10 @@ class Run:
         require("held_out" in self.about, f"{path} is neither a sweep's folder nor that of a run that has started")
         self.recipe, self.rows = read_recipe(folder), folder.rows()
         self.name, self.seed = str(self.recipe["run.name"]), self.recipe["run.seed"]
+        if history := self.about.get("history"):
+            self.history = History.read(**history)
+        else:
+            self.history = first_format_history(_read_sections(folder), path, self.about["flops_per_token"])
         self.validations = [row for row in self.rows if LOSS in row]
 
     def values(self, key: str) -> np.ndarray:
@@ -74,13 +86,19 @@ class Run:
         return np.array([row[key] for row in self.rows if key in row], dtype=float)
 
     def spent(self, cost: str, key: str = LOSS) -> np.ndarray:
-        """At each row that has the key. Steps that the run was told to count as done cost it nothing."""
-        rows, recipe = [row for row in self.rows if key in row], self.recipe
-        if cost == "time":
-            return np.array([row["seconds"] for row in rows], dtype=float)
-        given = recipe["train.start_step"] * recipe["train.batch_size"] * recipe["data.seq_len"]
-        tokens = np.array([row["tokens"] - given for row in rows], dtype=float)
-        return tokens * (self.about["flops_per_token"] if cost == "flop" else 1)
+        """All that its weights had cost at each row that has the key, with what they inherited."""
+        rows, flops = [row for row in self.rows if key in row], self.about["flops_per_token"]
+        costs = (self.history.inherited.plus(row["tokens"], flops, row["seconds"]) for row in rows)
+        return np.array([getattr(each, _FIELDS[cost]) for each in costs], dtype=float)
+
+    def unlike(self, other: "Run", cost: str) -> str | None:
+        """Why this cost does not compare between the two."""
+        if self.history.inherited.since != other.history.inherited.since:
+            return f"it is not known what {self.history.inherited.since or other.history.inherited.since} cost to train"
+        if cost == "time" and self.history.hardware != other.history.hardware:
+            kinds = (" and ".join(each.history.hardware) or "hardware that is not on record" for each in (self, other))
+            return "it ran on {}, and the baseline on {}".format(*kinds)
+        return None
 
     def latest(self, prefix: str) -> dict[str, float]:
         """The keys under this prefix, without it, in the last row that has any."""
@@ -91,7 +109,7 @@ class Run:
 
     @property
     def state(self) -> str:
-        if self.validations and self.validations[-1][LOSS] is None:
+        if self.about.get("failure") or (self.validations and self.validations[-1][LOSS] is None):
             return "diverged"
         is_over = self.validations and self.validations[-1]["step"] >= self.recipe["train.steps"]
         return "finished" if is_over else "unfinished"
@@ -133,7 +151,13 @@ def _is_another_seed(run: Run, group: Group) -> bool:
     first = group.runs[0]
     same_label = not (run.entry and first.entry) or run.entry.group == first.entry.group
     is_new = all(run.seed != each.seed for each in group.runs)
-    return same_label and is_new and essentials(run.recipe) == essentials(first.recipe)
+    one, other = ([change for change in each.history.changes if essentials({change.key: 0})] for each in (run, first))
+    same_course = one == other and not _has_other_data(run, first)
+    return same_label and is_new and same_course and essentials(run.recipe) == essentials(first.recipe)
+
+
+def _has_other_data(run: Run, other: Run) -> bool:
+    return len({run.about.get("data"), other.about.get("data")} - {None}) > 1
 
 
 def load_groups(paths: Sequence[str | Path], split_lone: bool = False) -> list[Group]:
@@ -149,11 +173,17 @@ def load_groups(paths: Sequence[str | Path], split_lone: bool = False) -> list[G
         group.runs.append(run)
     if split_lone and len(groups) == 1:
         groups = [Group(run.name, [run]) for run in runs.values()]
-    for label in lambda path: path.name, lambda path: f"{path.parent.name}/{path.name}", str:
-        uses = Counter(group.name for group in groups)
-        for group in groups:
-            group.name = label(group.runs[0].path) if uses[group.name] > 1 else group.name
+    _tell_apart(groups, lambda group: group.runs[0].path)
+    _tell_apart(list(runs.values()), lambda run: run.path)
     return groups
+
+
+def _tell_apart(named: Sequence[Any], path_of: Callable[[Any], Path]) -> None:
+    """Those that share a name take as much of the end of their folder's path as it needs."""
+    for depth in range(1, max(len(path_of(each).parts) for each in named) + 1):
+        uses = Counter(each.name for each in named)
+        for each in named:
+            each.name = str(Path(*path_of(each).parts[-depth:])) if uses[each.name] > 1 else each.name
 
 
 def choose(names: Sequence[str], wanted: str | None) -> str:
@@ -172,9 +202,13 @@ def require_comparable(runs: Sequence[Run]) -> None:
             file = Path(run.tokenizer)
             by_content.setdefault(file.read_bytes() if file.is_file() else run.tokenizer, run)
     if len(by_content) > 1:
-        by_meaning = {vocabulary_digest(load_tokenizer(str(run.tokenizer))): run for run in by_content.values()}
-        paths = [str(run.path) for run in by_meaning.values()]
-        require(len(paths) == 1, f"{' and '.join(paths[:2])} have different tokenizers, so their losses do not compare")
+        first, *others = by_content.values()
+        for other in others:
+            difference = load_tokenizer(str(first.tokenizer)).difference(load_tokenizer(str(other.tokenizer)))
+            require(
+                not difference,
+                f"{first.path} and {other.path} have different tokenizers, so their losses do not compare",
+            )
     for run in runs:
         require(
             run.about["held_out"] == runs[0].about["held_out"],
@@ -187,9 +221,10 @@ def differences(base: Run, runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
     """Every key but the names and the seed in which some run differs from `base`, and the values that it takes."""
     found: dict[str, dict[str, Any]] = {}
     for run in runs:
-        for key in base.recipe | run.recipe:
-            if key not in _NAMING and (value := run.recipe.get(key)) != base.recipe.get(key):
-                values = found.setdefault(key, {"baseline": shown(key, base.recipe.get(key)), "values": []})["values"]
-                if shown(key, value) not in values:
-                    values.append(shown(key, value))
+        differing = {key: pair for key, pair in changed_values(base.recipe, run.recipe).items() if key not in _NAMING}
+        if _has_other_data(run, base) and not any(key.startswith("data.") for key in differing):
+            differing["digest of the training data"] = base.about["data"], run.about["data"]
+        for key, (theirs, own) in differing.items():
+            values = found.setdefault(key, {"baseline": shown(key, theirs), "values": []})["values"]
+            values += [shown(key, own)] * (shown(key, own) not in values)
     return found

@@ -8,12 +8,13 @@ from typing import Any
 
 from ..data.corpus import short_count
 from ..errors import InputError
+from ..files import write_whole
 from ..settings import require
-from ..train.folder import write_whole
+from ..train.config import setting_text
 from . import figures
-from .compare import compare
+from .compare import change_notes, compare
 from .records import Group, printable, shown
-from .tables import Table, differences_table, number, probes_table, result_tables, rungs_table, setting_text
+from .tables import Table, differences_table, number, probes_table, result_tables, rungs_table
 
 _HEAD = f"""<!doctype html>
 <html lang="en">
@@ -146,6 +147,7 @@ def build_report(groups: Sequence[Group], baseline: str | None = None, spans: Ta
         if result:
             _add_comparison(page, groups, result)
         else:
+            page.parts += [_tag("p", note, ' class="note"') for note in change_notes(groups[0].runs)]
             page.table(_runs_table(groups))
         page.plot("loss", figures.loss(groups, target), "Held-out loss", "Each line is the mean over a run's seeds.")
         if not result:

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..errors import InputError
+from ..files import write_whole
 from ..settings import require
-from ..train.folder import write_whole
 
 FORMAT_VERSION = 1
 INDEX = "sweep.json"

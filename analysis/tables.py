@@ -3,11 +3,12 @@
 import math
 import textwrap
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..data.corpus import short_count
+from ..train.config import setting_text
 from .compare import Result
 from .records import COSTS, Group, printable
 from .sweeps import RUNGS
@@ -39,9 +40,9 @@ def _interval(ends: Sequence[float] | None, form: str) -> str:
 
 
 def _shares(group: Result) -> list[str]:
-    if group["token_fraction"] is not None:
-        return [f"{group[f'{cost}_fraction']:.1%}" for cost in COSTS]
     seeds = len(group["seeds"])
+    if group["reached"] == seeds:
+        return [number(group[f"{cost}_fraction"], ".1%") for cost in COSTS]
     missed = "never" if group["finished"] == seeds else "not yet"
     return [f"{group['reached']} of {seeds}" if group["reached"] else missed] * len(COSTS)
 
@@ -112,10 +113,6 @@ def result_tables(result: Result) -> list[Table]:
     return _fits(result) if "isoflop" in result else [_standings(result)]
 
 
-def setting_text(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
 def differences_table(result: Result) -> Table:
     rows = [
         [
@@ -139,7 +136,11 @@ def rungs_table(groups: Sequence[Group]) -> Table:
 def latest_mean(group: Group, prefix: str) -> dict[str, float]:
     """The last measurements under a prefix, averaged over the seeds."""
     found = [each for run in group.finished or group.runs if (each := run.latest(prefix))]
-    return {key: float(np.mean([each[key] for each in found])) for key in found[0]} if found else {}
+    return (
+        {key: float(np.mean([each[key] for each in found])) for key in found[0] if all(key in each for each in found)}
+        if found
+        else {}
+    )
 
 
 def probes_table(groups: Sequence[Group]) -> Table:
@@ -150,7 +151,10 @@ def probes_table(groups: Sequence[Group]) -> Table:
             f"{number(probe['code_perplexity'], '.1f')} of {group.runs[0].recipe['model.codes']}",
             *(number(probe[f"{name}_error"], ".3g") for name in ("forecast", "copy", "mean")),
             *(number(probe[name], ".1%") for name in ("code_accuracy", "copy_code_accuracy")),
-            *(number(probe[name] - probe["ntp"], "+.4f") for name in ("ntp_other_concepts", "ntp_no_concepts")),
+            *(
+                number(probe.get(name, math.nan) - probe["ntp"], "+.4f")
+                for name in ("ntp_other_concepts", "ntp_no_concepts")
+            ),
         ]
         for group in groups
         if (probe := latest_mean(group, "probe/"))

@@ -53,10 +53,8 @@ def load_tasks(
     benchmarks: Mapping[str, Benchmark], task_folder: str | Path | None = None, run_code: bool = False
 ) -> dict[str, dict[str, Any]]:
     """What lm-eval's `evaluate` takes, for each benchmark. This is where data sets are downloaded."""
-    harness, datasets = needed("lm_eval.tasks"), needed("datasets")
-
-    # Otherwise it reports each load to its makers, even of a local file.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    harness = needed("lm_eval.tasks")
+    _keep_libraries_quiet()
     folder = None if task_folder is None else Path(task_folder).expanduser()
     require(folder is None or folder.is_dir(), f"there is no folder {folder}")
     manager = harness.TaskManager(include_path=folder, include_defaults=False)
@@ -76,6 +74,15 @@ def load_tasks(
     if run_code:
         os.environ["HF_ALLOW_CODE_EVAL"] = "1"
     return {name: _load(manager, name, each, run_code) for name, each in benchmarks.items()}
+
+
+def _keep_libraries_quiet() -> None:
+    """Both report each load to their makers, even of a local file, and `evaluate` has its own offline switch."""
+    from huggingface_hub import constants
+
+    datasets, evaluate = needed("datasets").config, needed("evaluate").config
+    datasets.HF_UPDATE_DOWNLOAD_COUNTS = evaluate.HF_UPDATE_DOWNLOAD_COUNTS = False
+    evaluate.HF_EVALUATE_OFFLINE = evaluate.HF_EVALUATE_OFFLINE or constants.HF_HUB_OFFLINE or datasets.HF_HUB_OFFLINE
 
 
 @cache

@@ -27,7 +27,8 @@ from ncp.data.config import DataConfig, HeldOutConfig
 from ncp.data.corpus import Corpus
 from ncp.data.documents import Selection, find_inputs
 from ncp.data.shard import Shard
-from ncp.data.tokenizer import load_tokenizer, save_tokenizer, train_tokenizer
+from ncp.data.tokenizer_files import load_tokenizer
+from ncp.data.tokenizer_training import train_tokenizer
 from ncp.data.tokenizing import Settings, tokenize_to_shards
 
 ROUNDS = 3
@@ -175,7 +176,7 @@ def tokenize_speed(source: Path, tokenizer: Path) -> float:
 
 def library_speed(texts: list[str], tokenizer: Path) -> float:
     """Its fastest call, on text that is already in memory, without even fetching the ids."""
-    loaded, tokens = load_tokenizer(str(tokenizer)), 0
+    loaded, tokens = load_tokenizer(str(tokenizer)).backend, 0
     start = time.perf_counter()
     for first in range(0, len(texts), 1000):
         tokens += sum(map(len, loaded.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)))
@@ -187,7 +188,7 @@ def tokenize_rows(folder: Path) -> Iterator[Row]:
     files = [path for path in sorted(library.rglob("*.py")) if "site-packages" not in path.parts]
     text = "".join(path.read_text("utf-8", "replace") for path in files)[:20_000_000]
     texts = [text[start : start + 4000] for start in range(0, len(text), 4000)]
-    save_tokenizer(train_tokenizer(texts[::4], 16_384), 0, folder)
+    train_tokenizer(texts[::4], 16_384).save(folder)
     lines = "".join(json.dumps({"text": each}) + "\n" for each in texts)
     once, five_times = folder / "once.jsonl", folder / "five.jsonl"
     once.write_text(lines)

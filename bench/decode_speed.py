@@ -45,7 +45,7 @@ def as_olmo3(model: LanguageModel, context: int) -> Olmo3ForCausalLM:
     state = model.state_dict()
     weights: Any = SimpleNamespace(rows=lambda name, _, start, stop: state[name][start:stop])
     with tempfile.TemporaryDirectory() as folder:
-        write_folder(Path(folder), model.config, weights, context, None)
+        write_folder(Path(folder), model.config, weights, context, {})
         return Olmo3ForCausalLM.from_pretrained(folder).to(model.head.weight.device)
 
 

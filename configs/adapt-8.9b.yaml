@@ -1,10 +1,10 @@
 # Adapts the released NCP-ArchPreview (arXiv 2609.10715). It needs data.pairs or data.paths, which
 # adapt-8.9b-maths, -code and -knowledge add. The methods and data sets are the paper's. The checkpoint, the
-# prompts, the batches and the rates are ours, and have not been tuned. For the other methods, start from
-#   adapt.method=lora optim.lr=2e-4    or    adapt.method=full optim.lr=1e-5
+# prompts, the batches and the rates are ours, and have not been tuned.
 extends: ncp-8.9b # for the weights of the three losses
 adapt:
   method: vq
+  method_lr: {vq: 2e-4, lora: 2e-4, full: 1e-5}
   general: # the validation text of OLMo-3
     mix: https://raw.githubusercontent.com/allenai/OLMo-core/14fb4b3ce01fe09e560de78597c2566b700fe700/src/olmo_core/data/mixes/v3-small-ppl-validation.txt
     mix_base: https://olmo-data.org
@@ -25,7 +25,6 @@ train:
   micro_batch_size: 1
 optim:
   name: adamw
-  lr: 2e-4
   weight_decay: 0 # decay would pull the trained codebooks towards zero
   warmup_steps: 30
   schedule_steps: null

@@ -2,6 +2,7 @@
 #   train.init_from=THE_BASE
 adapt:
   method: vq
+  method_lr: {vq: 3e-2, lora: 3e-2, full: 3e-3} # as tuned in docs/results.md
 data:
   seq_len: 128
 train:
@@ -9,9 +10,11 @@ train:
   steps: 100
   batch_size: 8
   reshard: false
+loss: # at weights of 1, the concept losses leave vq a tenth of its gain
+  ncp: 0
+  vq: 0
 optim:
   name: adamw
-  lr: 3e-2
   weight_decay: 0 # decay would pull the trained codebooks towards zero
   warmup_steps: 10
 log:

@@ -27,5 +27,6 @@ loss: # the paper gives no weights; these are ours, see docs/model.md
 optim:
   lr: 3.9e-3 # 0.0047 (N / 108M)^(-1/3)
   warmup_steps: 414 # N tokens
+  spike_sigmas: 6 # Ai2's guard against the spikes that repeated text causes
 log:
   validate_every: 250

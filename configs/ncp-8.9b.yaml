@@ -42,6 +42,7 @@ optim:
   muon_weight_decay: 0.02
   muon_momentum: 0.9
   muon_nesterov: false
+  spike_sigmas: 6 # ours: Ai2's guard against the spikes that repeated text causes in this data
 checkpoint:
   milestone_every: 50000
 log:

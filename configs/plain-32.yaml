@@ -1,5 +1,7 @@
-# OLMo-3-7B's stage 1, as Ai2 trained it: the paper's main baseline. It has the token layers of ncp-8.9b.
-# It differs from that recipe in optimiser and initialisation too; `ncp sweep` has baselines that do not.
+# After OLMo-3-7B's stage 1, the paper's main baseline. It has the token layers of ncp-8.9b, and skips spikes as Ai2 did.
+# The schedule differs: this is one cosine over the run, where Ai2 began a cosine over 5T tokens and then went on
+# with a half cosine towards 7T. The order of the data is ours.
+# It differs from ncp-8.9b in optimiser and initialisation too; `ncp sweep` has baselines that do not.
 extends: ncp-8.9b
 model:
   encoder_layers: 0

@@ -1,7 +1,9 @@
 """The `data` section of a recipe."""
 
+import glob
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -32,8 +34,8 @@ class HeldOutConfig:
             raise InputError(f"{key}.windows must be 0 or more, not {self.windows}")
         _check_selection(self, key)
 
-    def absolute(self) -> "HeldOutConfig":
-        return _absolute_selection(self)
+    def located(self, locate: "Locate") -> "HeldOutConfig":
+        return _located_selection(self, locate)
 
     @property
     def names_shards(self) -> bool:
@@ -67,12 +69,11 @@ class PairsConfig:
         for name in "prompt", "response":
             Template(getattr(self, name), f"{key}.{name}")
 
-    def absolute(self) -> "PairsConfig":
+    def located(self, locate: "Locate") -> "PairsConfig":
         def place(path: str) -> str:
             if not is_data_set(path):
-                return absolute_path(path)
-            name = path.removeprefix(DATA_SET_PREFIX)
-            return DATA_SET_PREFIX + absolute_path(name) if os.path.exists(os.path.expanduser(name)) else path
+                return locate(path)
+            return DATA_SET_PREFIX + path_or_name(path.removeprefix(DATA_SET_PREFIX), locate)
 
         return replace(self, paths=list(map(place, self.paths)), held_out=list(map(place, self.held_out)))
 
@@ -126,17 +127,25 @@ class DataConfig:
         for name, pairs in self.pairs.items():
             pairs.check(f"data.pairs.{name}")
 
-    def absolute(self) -> "DataConfig":
-        """A copy that means the same from any working directory."""
-        is_local = self.tokenizer is not None and os.path.exists(os.path.expanduser(self.tokenizer))
+    @property
+    def has_remote_shards(self) -> bool:
+        return is_remote(repr((self.paths, self.sources, self.mix, self.mix_base, self.held_out)))
+
+    def located(self, locate: "Locate") -> "DataConfig":
+        """A copy with each of its paths passed through `locate`."""
         return replace(
-            _absolute_selection(self),
-            held_out=self.held_out.absolute(),
-            pairs={name: pairs.absolute() for name, pairs in self.pairs.items()},
-            tokenizer=absolute_path(self.tokenizer) if self.tokenizer and is_local else self.tokenizer,
+            _located_selection(self, locate),
+            held_out=self.held_out.located(locate),
+            pairs={name: pairs.located(locate) for name, pairs in self.pairs.items()},
+            tokenizer=self.tokenizer and path_or_name(self.tokenizer, locate),
         )
 
+    def absolute(self) -> "DataConfig":
+        """A copy that means the same from any working directory."""
+        return self.located(absolute_path)
 
+
+Locate = Callable[[str], str]
 Selection = TypeVar("Selection", DataConfig, HeldOutConfig)
 
 
@@ -153,6 +162,26 @@ def absolute_path(path: str) -> str:
     return path if is_remote(path) else os.path.abspath(os.path.expanduser(path))
 
 
+def path_or_name(text: str, locate: Locate) -> str:
+    """What names nothing here stays as it is, since it may be a name on the Hub."""
+    return path if os.path.exists(path := locate(text)) else text
+
+
+def moved_with(old_run: str, new_run: str) -> Locate:
+    """Finds what has moved together with a run folder, as in a project that was renamed or copied elsewhere."""
+
+    def is_there(path: str) -> bool:
+        return os.path.exists(path) or next(glob.iglob(path, recursive=True), None) is not None
+
+    def locate(path: str) -> str:
+        if not os.path.isabs(path) or is_there(path):
+            return path
+        beside = os.path.normpath(os.path.join(os.path.abspath(new_run), os.path.relpath(path, old_run)))
+        return beside if is_there(beside) else path
+
+    return locate
+
+
 def _check_selection(selection: Selection, key: str) -> None:
     given = [f"{key}.{name}" for name in ("paths", "sources", "mix") if getattr(selection, name)]
     if len(given) > 1:
@@ -165,11 +194,11 @@ def _check_selection(selection: Selection, key: str) -> None:
             raise InputError(f"{key}.sources.{name} is empty or holds an empty path")
 
 
-def _absolute_selection(selection: Selection) -> Selection:
+def _located_selection(selection: Selection, locate: Locate) -> Selection:
     return replace(
         selection,
-        paths=[absolute_path(path) for path in selection.paths],
-        sources={name: [absolute_path(path) for path in paths] for name, paths in selection.sources.items()},
-        mix=selection.mix and absolute_path(selection.mix),
-        mix_base=selection.mix_base and absolute_path(selection.mix_base),
+        paths=list(map(locate, selection.paths)),
+        sources={name: list(map(locate, paths)) for name, paths in selection.sources.items()},
+        mix=selection.mix and locate(selection.mix),
+        mix_base=selection.mix_base and locate(selection.mix_base),
     )

@@ -16,6 +16,8 @@ from .manifest import digest
 from .order import ORDER_VERSION, Interleaving, shuffled
 from .prefetch import map_ahead
 from .sources import Window, open_sources
+from .tokenizer import Tokenizer
+from .tokenizer_files import fetched, is_hub_name, refuse_other_tokenizer, with_eos
 
 #: A remote window is one request, and time goes on waiting, so many are in flight.
 REMOTE_THREADS = 32
@@ -46,6 +48,11 @@ class HeldOutSet:
         rows = share(len(whole.tokens), rank, world)
         responses = None if whole.responses is None else whole.responses[rows].copy()
         return Batch(whole.tokens[rows].copy(), whole.sources[rows].copy(), responses)
+
+    def held_out_rows(self) -> list[list[int]]:
+        """Without their padding."""
+        rows, responses = self._held_out.tokens.tolist(), self._held_out.responses
+        return rows if responses is None else [row[:end] for row, (_, end) in zip(rows, responses, strict=True)]
 
     def held_out_identity(self) -> str:
         tokens, responses = self._held_out.tokens, self._held_out.responses
@@ -121,6 +128,23 @@ class Corpus(HeldOutSet):
             for name, shards, size, read in entries
         ]
         return [*lines, f"held out: {len(self._held_out.tokens):,} windows of {self.seq_len:,} tokens"]
+
+    def tokenizer_to_keep(self, of_model: Tokenizer | str | None) -> Tokenizer | str | None:
+        """That of a model trained on these shards. A name on the Hub stays one, so training never waits for the Hub."""
+        refuse_other_tokenizer(of_model, self.tokenizer)
+        kept = of_model or self.tokenizer
+        if kept is None or (isinstance(kept, str) and is_hub_name(kept)):
+            return kept
+        tokenizer = fetched(kept)
+        # Shards made elsewhere record no EOS, but they end in it.
+        endings = {shard.last_id for source in self._sources for shard in source.shards}
+        eos_id = endings.pop() if len(endings) == 1 and endings <= tokenizer.special_ids else self.eos_id
+        if eos_id is None or (of_model and tokenizer.eos_id is not None):
+            return tokenizer.stopping_at([eos_id])
+        return with_eos(tokenizer, eos_id)
+
+    def tokens_in(self, position: int, rows: int) -> int:
+        return rows * self.seq_len
 
     def tokens_by_source(self, position: int) -> dict[str, int]:
         counts = self._interleaving.counts(position)

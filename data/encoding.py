@@ -5,15 +5,12 @@ from array import array
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import InputError
 from .stream import Document
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
+from .tokenizer import Tokenizer
 
 BATCH_CHARACTERS_A_CORE = 1 << 18
 #: A document takes as much memory as this many more characters would.
@@ -24,19 +21,16 @@ BATCHES_AT_ONCE = 2
 Encoded = list[tuple[Document, np.ndarray]]
 
 
-def encode_documents(
-    tokenizer: "Tokenizer", eos_id: int, dtype: str, documents: Iterator[Document]
-) -> Generator[Encoded, None, None]:
+def encode_documents(tokenizer: Tokenizer, dtype: str, documents: Iterator[Document]) -> Generator[Encoded, None, None]:
     """Batches of documents in their order, each with its ids, of which the last and no other is EOS."""
     little_endian = np.dtype(dtype).newbyteorder("<")
+    backend, eos_id = tokenizer.backend, tokenizer.stop_ids[0]
 
     def encode(batch: list[Document]) -> Encoded:
-        encodings = tokenizer.encode_batch_fast([each.text for each in batch], add_special_tokens=False)
+        encodings = backend.encode_batch_fast([each.text for each in batch], add_special_tokens=False)
         encoded = []
         for document, encoding in zip(batch, encodings, strict=True):
             ids = encoding.ids
-            if eos_id in ids:
-                ids = _spell_out_eos(tokenizer, eos_id, document.text)
             ids.append(eos_id)
             # This runs on one core, whatever their number, and `array` reads a list faster than NumPy does.
             encoded.append((document, np.asarray(array("I", ids), little_endian)))
@@ -73,13 +67,3 @@ def _batches(documents: Iterator[Document]) -> Iterator[list[Document]]:
         yield batch
         raise
     yield batch
-
-
-def _spell_out_eos(tokenizer: "Tokenizer", eos_id: int, text: str) -> list[int]:
-    """Unigram models have EOS among their ordinary pieces; cutting the text inside it keeps it text."""
-    eos = tokenizer.id_to_token(eos_id) or ""
-    pieces = text.split(eos)
-    for index in range(len(pieces) - 1):
-        pieces[index] += eos[:1]
-        pieces[index + 1] = eos[1:] + pieces[index + 1]
-    return [token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False).ids]

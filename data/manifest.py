@@ -2,18 +2,18 @@
 
 import hashlib
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..files import write_whole
 from .storage import MissingFile, read_all
 
 FORMAT = "ncp-shards"
-VERSION = 1
+VERSION = 2
 MANIFEST_FILE = "manifest.json"
-DRAFT_FILE = ".manifest.json"
+DRAFT_FILE = f".{MANIFEST_FILE}.partial"
 TOKENIZER_FILE = "tokenizer.json"
 HELD_OUT_FOLDER = "held-out"
 
@@ -32,6 +32,8 @@ class Manifest:
     #: How far the inputs have been read: the fields of a `Bookmark`.
     bookmark: dict[str, Any] = field(default_factory=dict)
     finished: bool = False
+    #: Tokens that stand for text which the vocabulary lacks. Version 1 did not count them.
+    unknown_tokens: int = 0
 
     def __post_init__(self) -> None:
         counts = [self.vocab_size, self.eos_id, *self.shards.values()]
@@ -43,13 +45,8 @@ class Manifest:
 
     def save(self, folder: Path) -> None:
         """Replace the manifest in one step, so that a kill leaves the old one or the new."""
-        draft = folder / DRAFT_FILE
-        with draft.open("w", encoding="utf-8") as file:
-            fields = {**asdict(self), "shards": dict(sorted(self.shards.items()))}
-            json.dump({"format": FORMAT, "version": VERSION, **fields}, file, indent=2)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(folder / MANIFEST_FILE)
+        fields = {"format": FORMAT, "version": VERSION, **asdict(self), "shards": dict(sorted(self.shards.items()))}
+        write_whole(folder / MANIFEST_FILE, json.dumps(fields, indent=2))
 
 
 def is_held_out(name: str) -> bool:

@@ -17,7 +17,7 @@ from .listing import find_manifests, held_out_files, training_files
 from .manifest import MANIFEST_FILE, TOKENIZER_FILE, digest, is_held_out
 from .prefetch import map_ahead
 from .storage import STREAM_BLOCK_BYTES, THREADS, MissingFile, open_stream, read_range
-from .tokenizer import CONFIG_FILE, tokenizer_path
+from .tokenizer_files import SIDE_FILES, tokenizer_path
 
 COPY_THREADS = 8
 
@@ -38,13 +38,13 @@ class Mirror:
             needed += [
                 f"{folder}/{name}" for name in (*filter(is_held_out, manifest.shards), TOKENIZER_FILE, MANIFEST_FILE)
             ]
-            optional.append(f"{folder}/{CONFIG_FILE}")
+            optional += [f"{folder}/{name}" for name in SIDE_FILES]
         self._tokenizer = (
             tokenizer_path(config.tokenizer) if is_remote(config.tokenizer or "") and config.tokenizer else None
         )
         if self._tokenizer:
             needed.append(self._tokenizer)
-            optional.append(f"{posixpath.dirname(self._tokenizer)}/{CONFIG_FILE}")
+            optional += [f"{posixpath.dirname(self._tokenizer)}/{name}" for name in SIDE_FILES]
         self._pair_files = {
             path: [each.name for each in find_inputs([path], Selection(None), out="")[0]]
             for pairs in config.pairs.values()

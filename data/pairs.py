@@ -4,10 +4,10 @@ Each pair has a row of its own, from position 0 and padded on the right, so batc
 """
 
 import hashlib
-from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,13 @@ from ..errors import InputError
 from .config import DataConfig
 from .corpus import Batch, HeldOutSet, share, short_count
 from .order import ORDER_VERSION, Interleaving, shuffled
-from .pair_reading import Pair, PairReader
+from .pair_reading import ENCODING_VERSION, Notes, Pair, PairReader
 from .sources import HOLD_OUT_ONE_IN, weighted
-from .tokenizer import EOS_NAMES, find_eos_id, id_count, is_hub_name, load_tokenizer, tokenizer_path
+from .tokenizer import Tokenizer
+from .tokenizer_files import fetched, load_tokenizer
+
+#: The entry of a checkpoint's `data` that has the version of the encoding, from version 2 on.
+ENCODING = "version of the pairs' encoding"
 
 
 class _Source:
@@ -42,32 +46,42 @@ class _Source:
 class Pairs(HeldOutSet):
     """Has what a trainer uses of a `Corpus`. `tokenizer` is the model's, for when `data.tokenizer` is unset."""
 
-    def __init__(self, config: DataConfig, seed: int, vocab_size: int | None, tokenizer: str | None) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        seed: int,
+        vocab_size: int | None,
+        tokenizer: Tokenizer | str | None,
+        version: int = ENCODING_VERSION,
+    ) -> None:
         config.check()
-        name = config.tokenizer or tokenizer
-        if name is None:
+        tokenizer = fetched(tokenizer) if tokenizer else None
+        if config.tokenizer and version > 1:
+            named = load_tokenizer(config.tokenizer)
+            tokenizer = named.standing_in_for(tokenizer) if tokenizer else named.for_pretraining()
+        if tokenizer is None:
             raise InputError("data.pairs needs a tokenizer, and the model has none: set data.tokenizer")
-        loaded = load_tokenizer(name)
-        self.seed, self.seq_len, self.vocab_size = seed, config.seq_len, vocab_size or id_count(loaded)
-        self.tokenizer = name if is_hub_name(name) else tokenizer_path(name)
-        if id_count(loaded) > self.vocab_size:
-            raise InputError(f"the model has {self.vocab_size:,} ids, but {name} has {id_count(loaded):,}")
-        # A checkpoint keeps tokenizer.json alone, so generation will know the EOS by its usual name.
-        usual = [] if is_hub_name(name) else [loaded.token_to_id(each) for each in EOS_NAMES]
-        eos_id = next((each for each in [*usual, find_eos_id(name, loaded)] if each is not None), None)
-        if eos_id is None:
-            raise InputError(f"{name} has no EOS token to end responses; set data.tokenizer to a folder that names one")
-        self.eos_id = eos_id
+        self.seed, self.seq_len, self.vocab_size = seed, config.seq_len, vocab_size or tokenizer.size
+        if tokenizer.size > self.vocab_size:
+            raise InputError(f"the model has {self.vocab_size:,} ids, but {tokenizer.name} has {tokenizer.size:,}")
+        if tokenizer.eos_id is None:
+            raise InputError(
+                f"{tokenizer.name} has no EOS token to end responses; set data.tokenizer to a folder that names one"
+            )
+        self.eos_id, self._version = tokenizer.eos_id, version
 
         configs = weighted(dict(sorted(config.pairs.items())), config.weights)
         self.source_names = list(configs)
-        self._notes = {source: Counter[str]() for source in configs}
-        training, held_out = self._read(config, PairReader(loaded, eos_id, config.seq_len))
+        self._notes = {source: Notes() for source in configs}
+        training, held_out = self._read(config, reader := PairReader(tokenizer, config.seq_len, version))
+        # A model that learns special tokens in its prompts must be given them when it generates.
+        self.tokenizer = replace(tokenizer, special_in_prompts=True) if reader.encoder.marked else tokenizer
         self._sources = [_Source(pairs) for pairs in training]
         self._by_size = not config.weights
         self._interleaving = Interleaving(
             [config.weights.get(source, len(pairs)) for source, pairs in zip(configs, training, strict=True)]
         )
+        self.remote_facts: dict[str, Any] = {}
         self._counted = 0, [0] * len(configs)
         rows = [(index, pair) for index, pairs in enumerate(held_out) for pair in pairs]
         super().__init__(self.source_names, self._batch(rows))
@@ -81,13 +95,13 @@ class Pairs(HeldOutSet):
             whole.append(reader.read(source, key, notes))
             if source.held_out and most:
                 files = replace(source, paths=source.held_out, subset=None, split=None, revision=None)
-                held_out.append(sorted(reader.read(files, key, notes), key=Pair.prompt_key)[:most])
+                held_out.append(sorted(reader.read(files, key, notes), key=lambda pair: pair.prompt_key)[:most])
             else:
                 held_out.append(_withhold(whole[-1], min(most, max(1, len(whole[-1]) // HOLD_OUT_ONE_IN))))
-        unseen = {pair.prompt_key() for pairs in held_out for pair in pairs}
-        training = [[pair for pair in pairs if pair.prompt_key() not in unseen] for pairs in whole]
+        unseen = {pair.prompt_key for pairs in held_out for pair in pairs}
+        training = [[pair for pair in pairs if pair.prompt_key not in unseen] for pairs in whole]
         for name, pairs, left in zip(self.source_names, whole, training, strict=True):
-            self._notes[name]["not trained on, as the prompt is held out"] = len(pairs) - len(left)
+            self._notes[name].counts["not trained on, as the prompt is held out"] = len(pairs) - len(left)
             if not left or (most and not unseen):
                 raise InputError(
                     f"data.pairs.{name} has too few distinct prompts to keep held-out ones apart: "
@@ -99,6 +113,7 @@ class Pairs(HeldOutSet):
         """All that decides the order and content of training rows, but not where the files are."""
         return {
             "version of the data order": str(ORDER_VERSION),
+            **({ENCODING: str(self._version)} if self._version > 1 else {}),
             "run.seed": str(self.seed),
             "data.seq_len": str(self.seq_len),
             "data.weights": "by size" if self._by_size else ":".join(map(str, self._interleaving.weights)),
@@ -115,7 +130,7 @@ class Pairs(HeldOutSet):
                 f"{name}: {len(source):,} pairs, {short_count(tokens)} tokens "
                 f"({1 - source.prompt_lengths.sum() / tokens:.0%} in responses), {read / len(source):.4g} epochs"
             )
-            lines += [f"  {number:,} {note}" for note, number in self._notes[name].items() if number]
+            lines += [f"  {line}" for line in self._notes[name].lines()]
         return [*lines, f"held out: {len(self._held_out.tokens):,} pairs"]
 
     def pair(self, position: int) -> tuple[int, Pair]:
@@ -123,6 +138,13 @@ class Pairs(HeldOutSet):
         index, drawn = self._interleaving.locate(position)
         source = self._sources[index]
         return index, source[shuffled(drawn, len(source), self.seed, self.source_names[index])]
+
+    def tokenizer_to_keep(self, of_model: Tokenizer | str | None) -> Tokenizer:
+        return self.tokenizer
+
+    def tokens_in(self, position: int, rows: int) -> int:
+        """Without padding."""
+        return sum(len(self.pair(each)[1].ids) for each in range(position, position + rows))
 
     def tokens_by_source(self, position: int) -> dict[str, int]:
         """Without padding. It counts on from the position last asked for."""
@@ -149,7 +171,7 @@ def _withhold(pairs: list[Pair], most: int) -> list[Pair]:
     """All the pairs of some prompts, chosen by their hashes: neither the seed nor the order of the rows matters."""
     by_prompt: dict[bytes, list[Pair]] = {}
     for pair in pairs:
-        by_prompt.setdefault(pair.prompt_key(), []).append(pair)
+        by_prompt.setdefault(pair.prompt_key, []).append(pair)
     chosen: list[Pair] = []
     for key in sorted(by_prompt):
         if len(chosen) + len(by_prompt[key]) <= most:

@@ -1,6 +1,5 @@
 """A recipe's shards, opened, checked, and cut into training windows and held-out windows."""
 
-import difflib
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from itertools import accumulate, chain
 from typing import NamedTuple, TypeVar
 
 from ..errors import InputError
+from ..settings import suggestion
 from .config import DataConfig
 from .facts import RemoteFacts
 from .listing import find_manifests, held_out_files, manifest_folder, training_files
@@ -113,8 +113,7 @@ def open_held_out(config: DataConfig, vocab_size: int) -> Sources:
 def weighted(files: dict[str, T], weights: dict[str, float]) -> dict[str, T]:
     """The sources that will be read: with weights, those whose weight is not 0."""
     for name in weights.keys() - files.keys():
-        nearest = difflib.get_close_matches(name, files, 1, cutoff=0)[0]
-        raise InputError(f"data.weights.{name} names no source; the nearest is {nearest}")
+        raise InputError(f"data.weights.{name} names none of {', '.join(list(files)[:10])}{suggestion(name, files)}")
     if weights and (unweighted := [name for name in files if name not in weights]):
         raise InputError(f"data.weights needs every source or none, and lacks {', '.join(unweighted[:10])}")
     return {name: paths for name, paths in files.items() if weights.get(name, 1)}

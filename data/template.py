@@ -1,5 +1,6 @@
 """Text made from a row's fields, such as `Question: {question}`. It looks values up, and evaluates nothing."""
 
+from collections.abc import Callable
 from string import Formatter
 from typing import Any
 
@@ -7,7 +8,9 @@ from ..errors import InputError
 
 
 class Template:
-    def __init__(self, text: str, key: str) -> None:
+    """`mark` changes the template's own text, and never a field's."""
+
+    def __init__(self, text: str, key: str, mark: Callable[[str], str] = str) -> None:
         self.key = key
         try:
             parts = list(Formatter().parse(text))
@@ -17,18 +20,20 @@ class Template:
             raise InputError(f"{key} has braces with something other than a field's name; a brace is written twice")
         if text and all(name is None for _, name, _, _ in parts):
             raise InputError(f'{key} is the same for every row: put the name of a field in braces, as in "{{answer}}"')
-        self._parts = [(literal, name) for literal, name, _, _ in parts]
+        self.fields = [name for _, name, _, _ in parts if name is not None]
+        literals = [""]
+        for literal, name, _, _ in parts:
+            literals[-1] += literal
+            literals += [""] * (name is not None)
+        self._literals = list(map(mark, literals))
 
-    def fill(self, row: dict[str, Any], place: str) -> str:
-        return "".join(
-            literal + ("" if name is None else self._value(row, name, place)) for literal, name in self._parts
-        )
+    def values(self, row: dict[str, Any], place: str) -> list[str | None]:
+        return [self._value(row, name, place) for name in self.fields]
 
-    def is_blank(self, filled: str) -> bool:
-        """Whether the fields added nothing but white space."""
-        return filled.split() == "".join(literal for literal, _ in self._parts).split()
+    def fill(self, values: list[str | None]) -> str:
+        return "".join(literal + (value or "") for literal, value in zip(self._literals, [*values, ""], strict=True))
 
-    def _value(self, row: dict[str, Any], name: str, place: str) -> str:
+    def _value(self, row: dict[str, Any], name: str, place: str) -> str | None:
         value: Any = row
         for part in [name] if name in row else name.split("."):
             inside = {str(index): each for index, each in enumerate(value)} if isinstance(value, list) else value
@@ -39,4 +44,4 @@ class Template:
         if isinstance(value, dict | list):
             inner = next(iter(value), "NAME") if isinstance(value, dict) else 0
             raise InputError(f"{place}: {{{name}}} in {self.key} is not text; name a part, as in {{{name}.{inner}}}")
-        return "" if value is None else str(value)
+        return None if value is None else str(value)

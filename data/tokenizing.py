@@ -15,18 +15,9 @@ from .documents import Input, Selection
 from .encoding import encode_documents
 from .manifest import DRAFT_FILE, TOKENIZER_FILE, Manifest, read_manifest
 from .stream import Bookmark, DocumentStream
-from .tokenizer import (
-    EOS_NAMES,
-    MAX_VOCAB,
-    MIN_VOCAB,
-    find_eos_id,
-    id_count,
-    is_hub_name,
-    load_tokenizer,
-    save_tokenizer,
-    train_tokenizer,
-    vocabulary_digest,
-)
+from .tokenizer import Tokenizer
+from .tokenizer_files import is_hub_name, load_tokenizer, with_eos
+from .tokenizer_training import MAX_VOCAB, MIN_VOCAB, train_tokenizer
 from .writer import CLAIM_FILES, ShardWriter, check_whole, claim
 
 #: The most work that a kill loses.
@@ -92,7 +83,7 @@ def _earlier_work(folder: Path, stream: DocumentStream, settings: Settings) -> M
         if (earlier := manifest.settings.get(name)) != value:
             raise InputError(f"{folder} was made with --{name.replace('_', '-')} {earlier}, not {value}: {advice}")
     named = settings.tokenizer
-    if named and not is_hub_name(named) and vocabulary_digest(load_tokenizer(named)) != manifest.tokenizer_digest:
+    if named and not is_hub_name(named) and load_tokenizer(named).difference(load_tokenizer(str(folder))):
         raise InputError(f"{named} has changed since {folder} was made with it: {advice}")
     check_whole(folder, manifest)
     bookmark = Bookmark(**manifest.bookmark)
@@ -103,30 +94,35 @@ def _earlier_work(folder: Path, stream: DocumentStream, settings: Settings) -> M
     return manifest
 
 
+def _with_chosen_eos(tokenizer: Tokenizer, eos: str | None) -> Tokenizer:
+    eos_id = tokenizer.eos_id if eos is None else tokenizer.backend.token_to_id(eos)
+    if eos_id is None:
+        missing = "does not say which token is its EOS" if eos is None else f"has no token {eos!r}"
+        special = " ".join(tokenizer.added[each].content for each in sorted(tokenizer.special_ids)[:8]) or "none"
+        raise InputError(f"the tokenizer {missing}; name the one that ends a document with --eos (special: {special})")
+    chosen, text = with_eos(tokenizer, eos_id), tokenizer.backend.decode([eos_id], skip_special_tokens=False)
+    if eos_id != chosen.unknown_id and eos_id in chosen.encode(f"{text} {text}"):
+        raise InputError(f"text needs the token {text!r}, so it cannot end documents; name another with --eos")
+    return chosen.for_pretraining()
+
+
 def _begin(folder: Path, stream: DocumentStream, settings: Settings) -> Manifest:
     if settings.tokenizer is not None:
         tokenizer = load_tokenizer(settings.tokenizer)
-        eos_id = find_eos_id(settings.tokenizer, tokenizer)
     else:
         tokenizer = train_tokenizer(stream.sample(), settings.train_vocab or MIN_VOCAB)
-        eos_id = tokenizer.token_to_id(EOS_NAMES[0])
-    if settings.eos is not None:
-        eos_id = tokenizer.token_to_id(settings.eos)
-    if eos_id is None:
-        missing = f"no token {settings.eos!r}" if settings.eos is not None else "no usual end-of-text token"
-        raise InputError(f"the tokenizer has {missing}; name the one that ends a document with --eos")
-    vocab_size = id_count(tokenizer)
+    tokenizer = _with_chosen_eos(tokenizer, settings.eos)
     manifest = Manifest(
-        dtype="uint16" if vocab_size <= 1 << 16 else "uint32",
-        vocab_size=vocab_size,
-        eos_id=eos_id,
-        tokenizer_digest=vocabulary_digest(tokenizer),
+        dtype="uint16" if tokenizer.size <= 1 << 16 else "uint32",
+        vocab_size=tokenizer.size,
+        eos_id=tokenizer.stop_ids[0],
+        tokenizer_digest=tokenizer.vocabulary_digest(),
         settings=settings.options(),
         shards={},
     )
     # The manifest comes first: it marks the folder as ours, whatever happens next.
     manifest.save(folder)
-    save_tokenizer(tokenizer, eos_id, folder)
+    tokenizer.save(folder)
     return manifest
 
 
@@ -138,15 +134,17 @@ def _write(
     on_progress: Callable[[Manifest, Bookmark], None],
 ) -> None:
     tokenizer = load_tokenizer(str(folder / TOKENIZER_FILE))
-    bookmark = Bookmark(**manifest.bookmark)
+    bookmark, unknown_id = Bookmark(**manifest.bookmark), tokenizer.unknown_id
     room = (settings.max_tokens or 1 << 62) - sum(manifest.shards.values())
     committed = time.monotonic()
-    batches = encode_documents(tokenizer, manifest.eos_id, manifest.dtype, stream.read(bookmark))
+    batches = encode_documents(tokenizer, manifest.dtype, stream.read(bookmark))
     with closing(ShardWriter(folder, manifest, settings.shard_tokens)) as writer, closing(batches):
         for batch in batches:
             for document, ids in batch:
                 kept = ids if len(ids) <= room else np.append(ids[: room - 1], ids[-1:])
                 writer.append(kept, document.held_out)
+                if unknown_id is not None:
+                    manifest.unknown_tokens += int(np.count_nonzero(kept[:-1] == unknown_id))
                 bookmark, room = document.bookmark, room - len(kept)
                 if not room:
                     break

@@ -7,7 +7,7 @@ from ..errors import InputError
 from .manifest import TOKENIZER_FILE, Manifest
 from .shard import Shard
 from .storage import read_range
-from .tokenizer import find_eos_id, id_count, is_hub_name, load_tokenizer, tokenizer_path, vocabulary_digest
+from .tokenizer_files import is_hub_name, load_tokenizer, tokenizer_path
 
 #: A shard made elsewhere records no tokenizer, but it ends with its EOS id, and these give it away.
 KNOWN_EOS_IDS = {
@@ -50,7 +50,7 @@ def settle_vocabulary(named: str | None, manifests: dict[str, Manifest], vocab_s
         read_range(tokenizer, 0, 1)  # Its absence would otherwise show only when the model is used.
     elif named and not is_hub_name(named):  # Training needs no tokenizer, so it does not wait for the Hub.
         loaded = load_tokenizer(named)
-        tokenizer, ids, eos_id = tokenizer_path(named), id_count(loaded), find_eos_id(named, loaded)
+        tokenizer, ids, eos_id = tokenizer_path(named), loaded.size, loaded.eos_id
     size = vocab_size or ids
     if size is None:
         raise InputError("set model.vocab_size: these shards have no manifest from `ncp tokenize` to give it")
@@ -69,7 +69,7 @@ def _common_manifest(named: str | None, manifests: dict[str, Manifest]) -> tuple
             )
     if not named or (is_hub_name(named) and named == manifest.settings.get("tokenizer")):
         return folder, manifest
-    if vocabulary_digest(load_tokenizer(named)) != manifest.tokenizer_digest:
+    if load_tokenizer(named).difference(load_tokenizer(folder)):
         raise InputError(
             f"data.tokenizer is {named}, but {folder} comes from a different tokenizer; "
             "data.tokenizer=null takes the one beside the shards"

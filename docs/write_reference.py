@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
 from ncp.launch.config import Recipe
-from ncp.launch.recipe import BUNDLED, bundled_names, without_none
+from ncp.launch.recipe import BUNDLED, bundled_names, types_of, without_none
 
 PAGE = Path(__file__).with_name("reference.md")
 HEAD = """# Recipe reference
@@ -47,7 +47,7 @@ def _summary(recipe: str) -> str:
 def reference() -> str:
     lines = [HEAD, "## Bundled recipes", "", "| recipe | what it is |", "|---|---|"]
     lines += [f"| [`{name}`](../configs/{name}.yaml) | {_summary(name)} |" for name in bundled_names()]
-    for name, section in get_type_hints(Recipe).items():
+    for name, section in types_of(Recipe).items():
         lines += ["", f"## {name}", "", "| key | default | meaning |", "|---|---|---|", *_rows(section, name)]
     return "\n".join(lines) + "\n"
 

@@ -16,11 +16,12 @@ from ..analysis.evaluation import RESULTS_FILE, Request, evaluate
 from ..analysis.task_loading import choose, load_tasks
 from ..data.manifest import digest
 from ..errors import InputError
+from ..files import write_whole
 from ..model.loading import context_length, open_base, open_model
 from ..model.snapshot import Snapshot
 from ..train.adapt_config import AdaptConfig
 from ..train.config import TrainRecipe
-from ..train.folder import RunFolder, write_whole
+from ..train.folder import RunFolder
 from ..train.ranks import Ranks, join_ranks
 from ..train.reporting import say
 from .local import is_worker
@@ -65,7 +66,7 @@ def _scores(stored: Snapshot, adapt: AdaptConfig, of_base: bool, ranks: Ranks | 
         limit=adapt.limit,
         run_code=adapt.run_code,
         context=context_length(stored),
-        tokenizer=stored.tokenizer,
+        tokenizer=stored.tokenizer if of_base and not open_base(stored).tokenizer else None,
     )
 
     def prepare() -> tuple[Request, Any]:

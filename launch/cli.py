@@ -1,5 +1,6 @@
 """The `ncp` command. Commands import what is heavy when they run, so that `--help` is instant."""
 
+import os
 import sys
 from importlib import import_module
 
@@ -22,9 +23,13 @@ for name in COMMANDS.split():
 
 
 def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         app(prog_name="ncp")
     except InputError as error:
         if not error.reported_elsewhere:
             print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,9 +1,14 @@
 """From a YAML file, what it extends, and dotted overrides, to one checked recipe."""
 
+import difflib
+import os
 import re
 import types
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import fields, is_dataclass
+from functools import reduce
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, get_args, get_origin, get_type_hints
 
@@ -11,14 +16,19 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ..data.config import Locate, absolute_path, moved_with, path_or_name
 from ..errors import InputError
-from ..settings import require, suggestion
-from ..train.config import flat
+from ..settings import nearest, require, suggestion
+from ..train.config import Provenance, flat
 from .config import Recipe
 
 BUNDLED = Path(__file__).parents[1] / "configs"
 MOST_BYTES = 2**22
-_SECTIONS = "|".join(section.name for section in fields(Recipe))
+#: Where some settings came from, and the settings.
+Layer = tuple[str, dict[str, Any]]
+_SECTIONS = "|".join(section.name for section in fields(Recipe) if section.compare)
+#: In the recipe of a Slurm job: the keys that were typed when it was submitted.
+TYPED = "typed"
 #: Only ${section.key} refers to another value. Any other ${...}, as in a shell line, is text.
 _NOT_A_REFERENCE = re.compile(rf"(\\*)\$\{{(?!(?:{_SECTIONS})\.[\w.]+\}})")
 
@@ -69,7 +79,11 @@ def find_file(name: str, beside: Path = Path(), bundled: Path = BUNDLED, kind: s
     raise InputError(f"there is no {kind} {name}{suggestion(name, names)} (bundled: {', '.join(names)})")
 
 
-def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
+def is_run(name: str) -> bool:
+    return name not in bundled_names() and Path(name, "run.json").expanduser().is_file()
+
+
+def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[Layer]:
     require(path.resolve() not in children, f"{path} extends itself")
     content = read_yaml(path)
     parents = content.pop("extends", None) or []
@@ -84,8 +98,12 @@ def without_none(kind: Any) -> Any:
     return kind
 
 
+def types_of(schema: Any) -> dict[str, Any]:
+    return {name: kind for name, kind in get_type_hints(schema).items() if kind is not Provenance}
+
+
 def keys_of(schema: Any, prefix: str = "") -> Iterator[str]:
-    for name, kind in get_type_hints(schema).items():
+    for name, kind in types_of(schema).items():
         yield prefix + name
         if is_dataclass(without_none(kind)):
             yield from keys_of(without_none(kind), f"{prefix}{name}.")
@@ -99,25 +117,38 @@ def _kind_of(key: str) -> Any:
         if get_origin(kind) is dict:
             kind = get_args(kind)[1]
             continue
-        known = get_type_hints(kind) if is_dataclass(kind) else {}
+        known = types_of(kind) if is_dataclass(kind) else {}
         if part not in known:
-            siblings = [".".join([*parts[:depth], name]) for name in known]
-            wrong = ".".join(parts[: depth + 1])
-            same_name = [each for each in keys_of(Recipe) if each.endswith(f".{parts[-1]}")]
-            hint = suggestion(key, same_name) or suggestion(key, keys_of(Recipe)) or suggestion(wrong, siblings)
-            raise InputError(f"unknown key {key}{hint}")
+            raise InputError(f"unknown key {key}{_nearest_key(parts, depth, list(known))}")
         kind = without_none(known[part])
     return kind
 
 
-def _prepared(value: Any, key: str) -> Any:
-    """Checks every key, and readies the values for OmegaConf."""
+def _nearest_key(parts: list[str], depth: int, siblings: list[str]) -> str:
+    """Names are compared without their sections, whose letters would make any two keys look alike."""
+    keys = list(keys_of(Recipe))
+    beside = {name: ".".join([*parts[:depth], name, *parts[depth + 1 :]]) for name in siblings}
+    same_name = [each for each in keys if each.rpartition(".")[2] == parts[-1].lower()]
+    anywhere = {each.rpartition(".")[2]: each for each in reversed(keys)}
+    found = [beside[name] for name in nearest(parts[depth], beside) if beside[name] in keys or not same_name]
+    found = same_name if len(same_name) == 1 else found or same_name
+    found = found or [anywhere[name] for name in difflib.get_close_matches(parts[-1], anywhere, 1, 0.85)]
+    return f"; did you mean {found[0]}?" if found else ""
+
+
+def _prepared(value: Any, key: str, unset: list[str]) -> Any:
+    """Checks every key, and readies the values for OmegaConf, which cannot itself unset a mapping or its entries."""
     kind = _kind_of(key) if key else Recipe
+    is_entry = "." in key and get_origin(_kind_of(key.rpartition(".")[0])) is dict
+    if (is_entry and value is None) or (get_origin(kind) is dict and value == {}):
+        unset.append(key)
+        return None
     if is_dataclass(kind) or get_origin(kind) is dict:
         require(isinstance(value, dict | None), f"{key} must hold keys and values, not {value!r}")
-        if value is None:
-            return {} if "." not in key else None
-        return {name: _prepared(each, f"{key}.{name}".lstrip(".")) for name, each in value.items()}
+        unset += [key] * (value is None and "." in key)
+        paths = {name: f"{key}.{name}".lstrip(".") for name in value or {}}
+        ready = {name: _prepared(value[name], path, unset) for name, path in paths.items()}
+        return {name: each for name, each in ready.items() if paths[name] not in unset}
     if get_origin(kind) is list and not isinstance(value, list):
         value = [] if value is None else [value]
     require(
@@ -144,30 +175,90 @@ def _override(text: str) -> dict[str, Any]:
     return value
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """`name` is a bundled recipe or a file. Paths in the result are absolute, so it works from any folder."""
-    path = find_file(name)
-    merged = OmegaConf.structured(Recipe)
-    merged.run.name = _escaped(path.stem)
-    layers = [*_layers(path), *((text, _override(text)) for text in overrides)]
-    given = {key: value for _, layer in layers for key, value in flat(layer).items()}
-    if unset := [f"{key}=..." for key, value in given.items() if value == "???"]:
-        raise InputError(f"the recipe {name} needs {' '.join(unset)}")
+def _merged(layers: list[Layer], name: str) -> Recipe:
+    merged, source = OmegaConf.structured(Recipe), ""
+    defaults = deepcopy(merged)
+    merged.run.name = _escaped(name)
     try:
         for source, layer in layers:
+            unset: list[str] = []
             try:
-                merged = OmegaConf.merge(merged, _prepared(layer, ""))
+                merged = OmegaConf.merge(merged, _prepared(layer, "", unset))
             except InputError as error:
                 raise InputError(f"{source}: {error}") from None
-        source = str(path)
+            for holder, _, last in (key.rpartition(".") for key in unset):
+                if get_origin(_kind_of(holder)) is dict:
+                    OmegaConf.select(merged, holder).pop(last, None)
+                else:
+                    OmegaConf.select(merged, holder)[last] = OmegaConf.select(defaults, f"{holder}.{last}")
+        source = name
         recipe: Any = OmegaConf.to_object(merged)
     except OmegaConfBaseException as error:
         raise InputError(f"{source}: {error.full_key}: {str(error).splitlines()[0]}") from None
+    return recipe
 
+
+def _locate(recipe: Recipe, locate: Locate) -> None:
+    recipe.data, recipe.adapt = recipe.data.located(locate), recipe.adapt.located(locate)
+    if source := recipe.train.init_from:
+        recipe.train.init_from = path_or_name(source, locate)
+
+
+def _not_given(settings: dict[str, Any], layers: list[Layer], more: Sequence[str] = ()) -> dict[str, Any]:
+    given = tuple(f"{key}." for key in chain(more, *(flat(layer) for _, layer in layers)) if "." in key)
+    return {key: deepcopy(value) for key, value in settings.items() if not f"{key}.".startswith(given)}
+
+
+def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """From a bundled name, a YAML file or a run folder, and `key=value` overrides. Its paths are absolute."""
+    require(not isinstance(overrides, str), "overrides are a list of key=value texts")
+    run = Path(name).expanduser().absolute() if is_run(str(name)) else None
+    require(run is None or (run / "recipe.yaml").is_file(), f"{run} never started, so it has no recipe yet")
+    path = run / "recipe.yaml" if run else find_file(str(name))
+    files, typed = list(_layers(path)), [(text, _override(text)) for text in overrides]
+    typed_before = files[-1][1].pop(TYPED, None) or []
+    given = {key: value for _, layer in files + typed for key, value in flat(layer).items()}
+    if unset := [f"{key}=..." for key, value in given.items() if value == "???"]:
+        raise InputError(f"the recipe {name} needs {' '.join(unset)}")
+    recipe = _merged(files + typed, path.stem)
+    own_files = [layer for layer in files if Path(layer[0]).parent != BUNDLED]
+    untyped = _not_given(recipe.settings(), typed, typed_before)
+    unstated = _not_given(untyped, own_files)
+
+    if "optim.lr" in unstated:
+        recipe.optim.lr = recipe.adapt.method_lr.get(str(recipe.adapt.method), recipe.optim.lr)
+    if run is not None and "run.dir" in untyped:
+        _as_it_was(recipe, run, keeps_pause="train.stop_at" not in untyped)
+        untyped = {}  # its recipe is that of its latest start, which may not have saved
     recipe.run.name = recipe.run.name or path.stem
     recipe.run.dir = str(Path(recipe.run.dir or Path("runs", recipe.run.name)).expanduser().absolute())
-    if recipe.train.init_from and (local := Path(recipe.train.init_from).expanduser()).exists():
-        recipe.train.init_from = str(local.absolute())
-    recipe.data, recipe.adapt = recipe.data.absolute(), recipe.adapt.absolute()
+    _locate(recipe, absolute_path)
+    settings = recipe.settings()
+    recipe.provenance = Provenance(*({key: deepcopy(settings[key]) for key in keys} for keys in (untyped, unstated)))
     recipe.check()
     return recipe
+
+
+def _as_it_was(recipe: Recipe, run: Path, keeps_pause: bool) -> None:
+    """Points a run's own recipe at where the run is now, and past a pause that it has reached."""
+    old_place, recipe.run.dir = str(recipe.run.dir), str(run)
+    _locate(recipe, moved_with(old_place, str(run)))
+    if (source := recipe.train.init_from) and os.path.isabs(source) and not os.path.exists(source):
+        recipe.train.init_from = os.path.normpath(run / os.path.relpath(source, old_place))
+    saved = (int(path.name.removeprefix("step-")) for path in run.glob("checkpoints/step-" + "[0-9]" * 8))
+    if not keeps_pause and max(saved, default=0) >= (recipe.train.stop_at or 0):
+        recipe.train.stop_at = None
+
+
+def resolved_yaml(recipe: Recipe, with_typed: bool = False) -> str:
+    """One file that loads as this recipe from any folder. A Slurm job's also says which keys were typed."""
+    tree = recipe.tree()
+    if recipe.train.init_from:  # only the user's own keys stand against that model's
+        stated = {key: value for key, value in flat(tree["model"]).items() if recipe.is_stated(f"model.{key}")}
+        tree["model"] = {}
+        for key, value in stated.items():
+            *path, last = key.split(".")
+            reduce(lambda holder, part: holder.setdefault(part, {}), path, tree["model"])[last] = value
+    if with_typed:
+        tree[TYPED] = [key for key in flat(recipe.sections()) if recipe.is_typed(key)]
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 from ..analysis.sweeps import RUNGS, Entry
 from ..errors import InputError
+from ..model.config import ModelConfig
 from ..model.cost import flops_per_token
+from ..model.loading import open_model
 from ..settings import one_of, require, suggestion
 from ..train.config import flat
-from ..train.origin import data_of
+from ..train.datasets import dataset_of
+from ..train.tasks import task_class
 from .config import Recipe
 from .recipe import BUNDLED, find_file, load_recipe, read_yaml
 from .sweep_ladder import SIZES, rung_settings
@@ -163,19 +166,21 @@ class Planner:
         """Opens each recipe's shards once, which also finds bad ones before any job starts."""
         key = repr((recipe.data, recipe.model.vocab_size, recipe.data.pairs and recipe.train.init_from))
         if key not in self._shards:
-            corpus = data_of(replace(recipe, run=replace(recipe.run, seed=0)))
+            corpus = dataset_of(replace(recipe, run=replace(recipe.run, seed=0)))
             self._shards[key] = Shards(corpus.vocab_size, corpus.identity(), corpus.held_out_identity())
         return self._shards[key]
 
-    def vocab_size(self, recipe: Recipe) -> int:
-        return recipe.model.vocab_size or self.shards(recipe).vocab_size
+    def architecture(self, recipe: Recipe) -> ModelConfig:
+        if (source := recipe.train.init_from) and Path(source).exists():
+            return task_class(recipe).architecture(recipe, open_model(source))
+        return replace(recipe.model, vocab_size=recipe.model.vocab_size or self.shards(recipe).vocab_size)
 
     def _sized(self, source: str, settings: Settings) -> Recipe:
-        """The recipe with its vocabulary settled."""
+        """The recipe with its architecture settled."""
         key = source, *_overrides(settings)
         if key not in self._recipes:
             self._recipes[key] = recipe = load_recipe(source, key[1:])
-            recipe.model.vocab_size = self.vocab_size(recipe)
+            recipe.model = self.architecture(recipe)
         return self._recipes[key]
 
     def _settings(self, source: str, variant: str, rung: str, point: Settings, budget: str) -> Settings:

@@ -5,16 +5,16 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..analysis.records import essentials, read_recipe
 from ..analysis.tables import Table
 from ..data.corpus import short_count
+from ..model.config import ModelConfig
 from ..model.cost import flops_per_token, parameter_count
 from ..model.snapshot import Snapshot, checkpoints_in
 from ..settings import require
-from ..train.config import flat
+from ..train.config import described, differences
 from ..train.folder import RunFolder
 from ..train.reporting import say
 from ..train.signals import stop_requests
@@ -32,20 +32,32 @@ def is_finished(run: PlannedRun) -> bool:
     return saved_step(run) >= run.recipe.train.last_step
 
 
+def _changes(run: PlannedRun) -> list[str]:
+    """The shards are judged by their content, so that they may move. A model to start from brings its architecture."""
+    recipe = run.recipe
+    found = differences(essentials(read_recipe(RunFolder(str(recipe.run.dir)))), essentials(recipe.settings()))
+    settled = ("model.vocab_size", "train.data_offset", *(["model."] if recipe.train.init_from else []))
+    kept = (
+        key for key in found if not key.startswith("data.") and (recipe.is_stated(key) or not key.startswith(settled))
+    )
+    return described({key: found[key] for key in kept})
+
+
+def has_diverged(run: PlannedRun) -> bool:
+    return bool(RunFolder(str(run.recipe.run.dir)).about().get("failure")) and not _changes(run)
+
+
+def has_ended(run: PlannedRun) -> bool:
+    return is_finished(run) or has_diverged(run)
+
+
 def refuse_changed(run: PlannedRun, shards: Shards) -> None:
     """A run made under other settings, or on other text, must not pass for the one that is asked for."""
     folder = RunFolder(str(run.recipe.run.dir))
     if not (saved := checkpoints_in(folder.checkpoints)):
         return
-    # The shards are judged by their content, so that they may move. A model to start from brings its own graph.
-    unsettled = ("data.", "model." if run.recipe.train.init_from else "model.vocab_size")
-    before, now = essentials(read_recipe(folder)), essentials(flat(asdict(run.recipe)))
-    changes = [
-        f"{key} was {before.get(key)}, is {now.get(key)}"
-        for key in before | now
-        if before.get(key) != now.get(key) and not key.startswith(unsettled)
-    ]
-    was = Snapshot(saved[max(saved)]).manifest["data"] | {"held-out text": folder.about().get("held_out")}
+    changes = _changes(run)
+    was = Snapshot(saved[max(saved)]).manifest.data | {"held-out text": folder.about().get("held_out")}
     data = shards.training | {"run.seed": str(run.recipe.run.seed), "held-out text": shards.held_out}
     changes += [f"{key} changed" for key in was | data if was.get(key) != data.get(key)]
     require(
@@ -54,15 +66,20 @@ def refuse_changed(run: PlannedRun, shards: Shards) -> None:
     )
 
 
-def plan_table(runs: list[PlannedRun], vocab_sizes: list[int]) -> Table:
+def plan_table(runs: list[PlannedRun], models: list[ModelConfig]) -> Table:
     rows, total = [], 0.0
-    for run, vocab_size in zip(runs, vocab_sizes, strict=True):
-        recipe, model = run.recipe, replace(run.recipe.model, vocab_size=vocab_size)
+    for run, model in zip(runs, models, strict=True):
+        recipe = run.recipe
         tokens = recipe.train.steps * recipe.tokens_a_step
         total += (flops := tokens * flops_per_token(model, recipe.data.seq_len).total)
         layers = f"{model.encoder_layers}/{model.concept_layers}/{model.decoder_layers}"
         sizes = short_count(parameter_count(model)), short_count(tokens), f"{flops:.3g}"
-        state = "finished" if is_finished(run) else f"step {saved_step(run):,} of {recipe.train.steps:,}"
+        state = (
+            "finished"
+            if saved_step(run) >= recipe.train.steps
+            else f"step {saved_step(run):,} of {recipe.train.steps:,}"
+        )
+        state = "diverged" if has_diverged(run) else state
         rows.append([run.entry.folder, layers, *sizes, f"{recipe.optim.lr:g}", state])
     header = ["run", "layers", "parameters", "tokens", "FLOPs", "rate", "state"]
     return Table(f"{len(runs)} runs, {total:.3g} FLOPs in all", header, rows)
@@ -109,4 +126,4 @@ def run_here(runs: list[PlannedRun], jobs: int) -> list[PlannedRun]:
             process.send_signal(signal.SIGTERM)
         for process in running:
             process.wait()
-    return [run for run in runs if not is_finished(run)]
+    return [run for run in runs if not has_ended(run)]

@@ -14,7 +14,7 @@ LORA_BASE, LORA_A, LORA_B = ".base_layer.weight", ".lora_A.default.weight", ".lo
 
 
 def is_adapted(stored: Snapshot) -> bool:
-    return stored.manifest["recipe"].get("adapt", {}).get("method") in ("vq", "lora")
+    return stored.manifest.recipe.get("adapt", {}).get("method") in ("vq", "lora")
 
 
 class Adapted(Snapshot):
@@ -31,7 +31,7 @@ class Adapted(Snapshot):
 
     def rows(self, name: str, shape: Sequence[int], start: int, stop: int, kind: str = WEIGHTS) -> Tensor:
         """Frozen tensors keep the base's type. Merged ones are float32, as bf16 would round a small update away."""
-        trained, layer = self.manifest["shapes"][WEIGHTS], name.removesuffix(".weight")
+        trained, layer = self.manifest.shapes[WEIGHTS], name.removesuffix(".weight")
         if kind != WEIGHTS or name in trained:
             return super().rows(name, shape, start, stop, kind)
         frozen = self.base().rows(name, shape, start, stop)
@@ -41,6 +41,4 @@ class Adapted(Snapshot):
         down = super().rows(layer + LORA_A, (rank, shape[1]), 0, rank)
         up = super().rows(layer + LORA_B, (shape[0], rank), start, stop)
         # In float64, so that the last bit does not depend on which rows were asked for, and a digest can cover it.
-        return (
-            frozen.double().addmm(up.double(), down.double(), alpha=self.manifest["recipe"]["adapt"]["scale"]).float()
-        )
+        return frozen.double().addmm(up.double(), down.double(), alpha=self.manifest.recipe["adapt"]["scale"]).float()

@@ -2,11 +2,14 @@
 
 import hashlib
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from ..files import writing
 from .config import ModelConfig
+from .manifest import Base
 from .snapshot import MANIFEST, Snapshot
 from .weights import Weights, parameter_shapes
 
@@ -32,37 +35,25 @@ def weights_digest(config: ModelConfig, weights: Weights) -> str:
         return hashlib.sha256(b"".join(pool.map(digest, sorted(shapes.items())))).hexdigest()
 
 
-@dataclass(frozen=True)
-class Base:
-    """A manifest's `base` entry. The digest decides; the rest only says where to look."""
-
-    digest: str
-    #: Of a checkpoint or a model folder. Never of a run, whose newest checkpoint moves on.
-    path: str = ""
-    #: The same from the run folder, for when the two move together.
-    relative_path: str = ""
-    #: `owner/name@commit`, if it came from the Hub.
-    hub_name: str | None = None
-    #: The length of sequence that it is meant for, which training on short rows does not take from it.
-    context: int = 0
-
-    def at(self, path: Path, run: Path) -> "Base":
-        return replace(self, path=str(path.absolute()), relative_path=os.path.relpath(path.resolve(), run.resolve()))
-
-    def places(self, run: Path) -> list[str | Path]:
-        paths = (path.resolve() for path in (Path(self.path), run / self.relative_path, run / BASE_FOLDER))
-        return [*filter(Path.is_dir, dict.fromkeys(paths)), *([self.hub_name] if self.hub_name else [])]
+def base_at(base: Base, path: Path, run: Path) -> Base:
+    return replace(base, path=str(path.absolute()), relative_path=os.path.relpath(path.resolve(), run.resolve()))
 
 
-def run_of(checkpoint: Path) -> Path:
-    """The run folder, or the checkpoint itself if it was copied out of one."""
-    checkpoint = checkpoint.resolve()
-    return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else checkpoint
+def places_of(base: Base, run: Path) -> list[str | Path]:
+    paths = (path.resolve() for path in (Path(base.path), run / base.relative_path, run / BASE_FOLDER))
+    return [*filter(Path.is_dir, dict.fromkeys(paths)), *([base.hub_name] if base.hub_name else [])]
 
 
-def link_weights(stored: Snapshot, run: Path) -> None:
-    """Hard links take no room, and outlast the pruning of the checkpoint by its own run."""
-    (run / BASE_FOLDER).mkdir(exist_ok=True)
-    for name in *stored.files(with_optimizer=False), MANIFEST:
-        (run / BASE_FOLDER / name).unlink(missing_ok=True)
-        (run / BASE_FOLDER / name).hardlink_to(stored.path / name)
+def keep_weights(stored: Snapshot, run: Path) -> None:
+    """So that they outlast the pruning of the checkpoint by its own run. Hard links take no room."""
+    kept = run / BASE_FOLDER
+    with writing(kept):
+        if kept.is_symlink():  # from a start that never saved; what it leads to is not ours
+            kept.unlink()
+        kept.mkdir(exist_ok=True)
+        for name in *stored.files(with_optimizer=False), MANIFEST:
+            (kept / name).unlink(missing_ok=True)
+            try:
+                (kept / name).hardlink_to(stored.path / name)
+            except OSError:  # another file system, or one without links
+                shutil.copyfile(stored.path / name, kept / name)

@@ -7,11 +7,11 @@ import torch
 
 from ..errors import InputError
 from ..settings import require
-from .base import BASE_FOLDER, Base, run_of, weights_digest
+from .base import BASE_FOLDER, weights_digest
 from .draft_config import DraftConfig
 from .drafter import PREFIX, Drafter
 from .loading import StoredModel, open_model
-from .snapshot import MANIFEST, Snapshot, checkpoints_in
+from .snapshot import MANIFEST, Snapshot, checkpoints_in, run_of
 
 
 def open_drafter(name: str | Path) -> tuple[Snapshot, DraftConfig]:
@@ -21,7 +21,7 @@ def open_drafter(name: str | Path) -> tuple[Snapshot, DraftConfig]:
         path = saved[max(saved)]
     require((path / MANIFEST).is_file(), f"there is no run or checkpoint of a drafter at {path}")
     stored = Snapshot(path)
-    values = stored.manifest["recipe"].get("draft", {})
+    values = stored.manifest.recipe.get("draft", {})
     require(values.get("layers"), f"{path} holds a language model, not a drafter; the recipe draft-small trains one")
     if unknown := sorted(values.keys() - {field.name for field in fields(DraftConfig)}):
         raise InputError(f"the drafter has options that this release does not implement: {', '.join(unknown)}")
@@ -29,7 +29,8 @@ def open_drafter(name: str | Path) -> tuple[Snapshot, DraftConfig]:
 
 
 def _refuse_other_target(stored: Snapshot, target: StoredModel) -> None:
-    base, kept = Base(**stored.manifest["base"]), run_of(stored.path) / BASE_FOLDER
+    base, kept = stored.manifest.base, run_of(stored.path) / BASE_FOLDER
+    assert base is not None
     if (digest := weights_digest(target.config, target)) != base.digest:
         raise InputError(
             f"the drafter {stored.path} was trained on {base.hub_name or base.path} (weights {base.digest[:12]}), "

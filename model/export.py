@@ -14,17 +14,18 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..data.tokenizer import CONFIG_FILE, save_tokenizer
 from ..errors import InputError
 from ..settings import require
 from . import released
 from .config import ModelConfig
-from .folder import CONFIG, FORMATS, INDEX, Format
+from .folder import CONFIG, FORMATS, INDEX, Format, ModelFolder
 from .loading import context_length, dtype_of, open_model, verify_weights
-from .text import model_tokenizer
+from .stored_config import read_json
+from .stored_tokenizer import model_tokenizer
 from .weights import Weights, parameter_shapes
 
 SHARD_BYTES = 2 << 30
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class Exported(NamedTuple):
@@ -49,24 +50,21 @@ def export_model(
     )
     dtype = dtype_of(precision) if precision else None
     stored = open_model(name)
-    has_tokenizer = bool(tokenizer or stored.tokenizer)
-    loaded, eos_id = model_tokenizer(stored, tokenizer) if has_tokenizer else (None, None)
+    loaded = model_tokenizer(stored, tokenizer) if tokenizer or stored.tokenizer else None
+    ids = loaded.token_ids() if loaded else read_json(stored.path / CONFIG) if isinstance(stored, ModelFolder) else {}
     verify_weights(stored)
     partial = out.with_name(f".{out.name}.partial-{uuid.uuid4().hex[:8]}")
     try:
         partial.mkdir(parents=True)
-        exported = write_folder(partial, stored.config, stored, context_length(stored), eos_id, dtype, shard_bytes)
-        if loaded is not None and eos_id is not None:
-            save_tokenizer(loaded, eos_id, partial)
-        elif loaded is not None:
-            loaded.save(str(partial / "tokenizer.json"))
-            _write_json(partial / CONFIG_FILE, {"tokenizer_class": "PreTrainedTokenizerFast"})
+        exported = write_folder(partial, stored.config, stored, context_length(stored), ids, dtype, shard_bytes)
+        if loaded is not None:
+            loaded.save(partial)
         partial.replace(out)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot write {out}: {error}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return exported._replace(has_tokenizer=has_tokenizer)
+    return exported._replace(has_tokenizer=loaded is not None)
 
 
 def write_folder(
@@ -74,7 +72,7 @@ def write_folder(
     config: ModelConfig,
     weights: Weights,
     context: int,
-    eos_id: int | None,
+    token_ids: dict[str, Any],
     dtype: torch.dtype | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> Exported:
@@ -84,7 +82,7 @@ def write_folder(
     sizes = _write_shards(folder, _tensors(layout, config, weights, dtype), shard_bytes)
     kind = str(sizes.most_common(1)[0][0]).removeprefix("torch.")
     # Left out, these would be given the ids of another tokenizer by transformers.
-    ids = {"bos_token_id": None, "eos_token_id": eos_id, "pad_token_id": None}
+    ids = {key: token_ids.get(key) for key in TOKEN_IDS}
     _write_json(folder / CONFIG, layout.write_config(config, context) | ids | {"dtype": kind})
     if layout.MODEL_TYPE == released.MODEL_TYPE:
         (folder / f"{released.CONFIG_MODULE}.py").write_text(released.CONFIG_CODE, encoding="utf-8")

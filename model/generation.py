@@ -1,7 +1,7 @@
 """Cached decoding of token ids: batches of unequal prompts, greedy or sampled."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,8 @@ from .stack import Taps
 
 #: (the prompt's place in the batch, its new tokens so far) -> whether they are complete.
 Stop = Callable[[int, list[int]], bool]
+#: The id or ids that end a row.
+StopIds = int | Collection[int] | None
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,17 @@ class Sampling:
 GREEDY = Sampling()
 
 
+def as_set(ids: StopIds) -> set[int]:
+    return set(ids) if isinstance(ids, Collection) else set() if ids is None else {ids}
+
+
+def finite(logits: Tensor) -> Tensor:
+    """The likeliest of logits that are not numbers would be a token like any other."""
+    broken = logits.amax(-1).isfinite().logical_not().any()
+    require(not broken, "the model's logits are not finite: its training diverged, so take an earlier checkpoint")
+    return logits
+
+
 def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     """On the right, where padding shifts no chunk and no real token sees it."""
     width = max(map(len, rows))
@@ -79,7 +92,7 @@ def stream(
     prompts: Sequence[Sequence[int]],
     max_tokens: int,
     sampling: Sampling = GREEDY,
-    eos_id: int | None = None,
+    eos_id: StopIds = None,
     seed: int | None = None,
     stop: Stop | None = None,
 ) -> Iterator[tuple[int, int]]:
@@ -91,12 +104,14 @@ def stream(
     cache, logits = prefill(model, prompts)
     chunk = model.config.chunk if model.config.has_concepts else 1
     new: list[list[int]] = [[] for _ in prompts]
+    stop_ids = as_set(eos_id)
     rows, counts, phase = list(range(len(prompts))), [1] * len(prompts), cache.lengths[0]
     while True:
         going = []
-        for place, (row, token) in enumerate(zip(rows, sampling.draw(logits, generator).tolist(), strict=True)):
+        drawn = sampling.draw(finite(logits), generator).tolist()
+        for place, (row, token) in enumerate(zip(rows, drawn, strict=True)):
             if counts[place]:
-                if token == eos_id:
+                if token in stop_ids:
                     continue
                 new[row].append(token)
                 yield row, token
@@ -127,7 +142,7 @@ def generate(
     prompts: Sequence[Sequence[int]],
     max_tokens: int,
     sampling: Sampling = GREEDY,
-    eos_id: int | None = None,
+    eos_id: StopIds = None,
     seed: int | None = None,
     stop: Stop | None = None,
 ) -> list[list[int]]:

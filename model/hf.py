@@ -150,8 +150,8 @@ class NCPForCausalLM(PreTrainedModel, GenerationMixin):
         require(not any((folder / name).exists() for name in (INDEX, SINGLE)), f"{folder} already holds a model")
         folder.mkdir(parents=True, exist_ok=True)
         weights: Any = SimpleNamespace(rows=lambda name, _, start, stop: state[name][start:stop])
-        eos_id = self.generation_config.eos_token_id
-        write_folder(folder, self.network.config, weights, self.config.max_position_embeddings, eos_id)
+        ids = self.generation_config.to_dict()
+        write_folder(folder, self.network.config, weights, self.config.max_position_embeddings, ids)
 
 
 class ReleasedForCausalLM(NCPForCausalLM):

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from ..data.tokenizer import is_hub_name
+from ..data.tokenizer_files import HUB_FILES, is_hub_name
 from ..errors import InputError
 from .folder import CONFIG, INDEX, format_of, weight_files
 from .stored_config import read_json
 
 #: No code and no pickles.
-FILES = [CONFIG, INDEX, "tokenizer.json", "tokenizer_config.json"]
+FILES = [INDEX, *HUB_FILES]
 #: Our docs keep their files in these, so `runs/x` is a path even where there is no such folder.
 LOCAL_FOLDERS = ("runs", "exports", "checkpoints", "shards")
 

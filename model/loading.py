@@ -8,11 +8,11 @@ from safetensors import SafetensorError
 from ..errors import InputError
 from ..settings import one_of
 from .adapted import Adapted, is_adapted
-from .base import BASE_FOLDER, Base, run_of, weights_digest
+from .base import BASE_FOLDER, places_of, weights_digest
 from .folder import CONFIG, ModelFolder
 from .hub import download_model, is_hub_model
 from .network import LanguageModel
-from .snapshot import MANIFEST, Snapshot, checkpoints_in
+from .snapshot import MANIFEST, Snapshot, checkpoints_in, run_of
 from .stored_config import number, read_json
 from .weights import build_empty, fill
 
@@ -41,16 +41,17 @@ def open_model(name: str | Path) -> StoredModel:
 
 def _open_checkpoint(path: Path) -> Snapshot:
     stored = Snapshot(path)
-    if stored.manifest["recipe"].get("draft", {}).get("layers"):
+    if stored.manifest.recipe.get("draft", {}).get("layers"):
         raise InputError(f"{path} holds a drafter, not a model: it is used by ncp generate ITS_TARGET --draft {path}")
     return Adapted(path, open_base) if is_adapted(stored) else stored
 
 
 def open_base(stored: Snapshot, instead: str | Path | None = None) -> StoredModel:
     """The model that a checkpoint's run built on, at `instead` or where the run knew it. Reads all its weights."""
-    base, run = Base(**stored.manifest["base"]), run_of(stored.path)
+    base, run = stored.manifest.base, run_of(stored.path)
+    assert base is not None
     faults = []
-    for place in base.places(run) if instead is None else [instead]:
+    for place in places_of(base, run) if instead is None else [instead]:
         same_step = Path(place, "checkpoints", Path(base.path).name)  # a run may have gone on since
         try:
             found = open_model(same_step if same_step.is_dir() else place)
@@ -76,9 +77,9 @@ def verify_weights(stored: StoredModel) -> None:
 
 def context_length(stored: StoredModel) -> int:
     """The length of sequence that the model is meant for: a run's `data.seq_len`, or what a folder states."""
-    if not (stored.path / CONFIG).is_file():
-        manifest = read_json(stored.path / MANIFEST)
-        return max(manifest["recipe"]["data"]["seq_len"], manifest.get("base", {}).get("context", 0))
+    if isinstance(stored, Snapshot):
+        manifest = stored.manifest
+        return max(manifest.recipe["data"]["seq_len"], manifest.base.context if manifest.base else 0)
     config = read_json(stored.path / CONFIG)
     return number(config, "max_sequence_length" if "max_sequence_length" in config else "max_position_embeddings", int)
 

@@ -15,10 +15,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from ..data.config import DataConfig, moved_with
 from ..errors import InputError
 from .config import ModelConfig, YarnConfig
+from .manifest import FORMAT_VERSION, Manifest, manifest_digest
 
-FORMAT_VERSION = 1
 MANIFEST, TOKENIZER = "manifest.json", "tokenizer.json"
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 
@@ -43,7 +44,7 @@ def step_name(step: int) -> str:
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
     """By step, oldest first. Unfinished and damaged ones have other names."""
-    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
+    matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in folder.glob("step-*"))
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
@@ -52,9 +53,17 @@ def describe_file(path: Path) -> dict[str, Any]:
         return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
-def manifest_digest(manifest: dict[str, Any]) -> str:
-    content = {key: value for key, value in manifest.items() if key != "sha256"}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+def run_of(checkpoint: Path) -> Path:
+    """The run folder, or the checkpoint itself if it was copied out of one."""
+    checkpoint = checkpoint.resolve()
+    return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else checkpoint
+
+
+def is_checkpoint(path: Path) -> bool:
+    try:
+        return bool(Snapshot(path))
+    except Damaged:
+        return False
 
 
 def config_from_dict(values: dict[str, Any]) -> ModelConfig:
@@ -68,28 +77,40 @@ class Snapshot:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.manifest = json.loads((path / MANIFEST).read_bytes())
-        except (FileNotFoundError, ValueError) as error:
+            values = json.loads((path / MANIFEST).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError) as error:
             raise Damaged(f"{path / MANIFEST} is missing or unreadable: {error}") from None
-        if not isinstance(self.manifest, dict) or self.manifest.get("sha256") != manifest_digest(self.manifest):
+        if not isinstance(values, dict) or values.get("sha256") != manifest_digest(values):
             raise Damaged(f"{path / MANIFEST} does not match its checksum")
-        if (version := self.manifest["version"]) > FORMAT_VERSION:
+        if (version := values["version"]) > FORMAT_VERSION:
             raise InputError(
                 f"{path} has checkpoint format {version}, and this release reads up to {FORMAT_VERSION}: "
                 "upgrade ncp-pretrain"
             )
-        self.step: int = self.manifest["step"]
-        self.config = config_from_dict(self.manifest["recipe"]["model"])
-        has_file = TOKENIZER in self.manifest["files"]
-        self.tokenizer: str | None = str(path / TOKENIZER) if has_file else self.manifest["tokenizer"]
+        self.manifest = manifest = Manifest.from_dict(values)
+        self.step, self.config = manifest.step, config_from_dict(manifest.recipe["model"])
+        #: Its file or its name on the Hub. `tokenizer_of` reads it.
+        self.tokenizer = str(path / TOKENIZER) if TOKENIZER in manifest.files else manifest.tokenizer
         self._open: dict[str, Any] = {}
 
+    def locate(self, path: str) -> str:
+        """Where a path of its recipe is now, if that has moved together with the run."""
+        return moved_with(self.manifest.recipe["run"]["dir"], str(run_of(self.path)))(path)
+
+    def data_config(self) -> DataConfig:
+        return DataConfig.from_dict(self.manifest.recipe["data"]).located(self.locate)
+
+    @property
+    def has_optimizer(self) -> bool:
+        """Users delete its files to save room."""
+        return any((self.path / name).exists() for name in self.manifest.files if name.startswith(OPTIMIZER))
+
     def files(self, with_optimizer: bool) -> list[str]:
-        return [name for name in self.manifest["files"] if with_optimizer or not name.startswith(OPTIMIZER)]
+        return [name for name in self.manifest.files if with_optimizer or not name.startswith(OPTIMIZER)]
 
     def verify(self, names: Iterable[str]) -> None:
         for name in names:
-            path, written = self.path / name, self.manifest["files"][name]
+            path, written = self.path / name, self.manifest.files[name]
             if not path.is_file():
                 raise Damaged(f"{path} is missing")
             if (size := path.stat().st_size) != written["bytes"]:
@@ -98,11 +119,11 @@ class Snapshot:
                 raise Damaged(f"{path} does not match its checksum")
 
     def rows(self, name: str, shape: Sequence[int], start: int, stop: int, kind: str = WEIGHTS) -> Tensor:
-        stored = self.manifest["shapes"][kind].get(name)
+        stored = self.manifest.shapes[kind].get(name)
         if stored != list(shape):
             found = "is not there" if stored is None else f"has shape {stored}"
             raise InputError(f"{name} of shape {list(shape)} is needed from {self.path}, but {found}")
-        shards = self.manifest["shards"]
+        shards = self.manifest.shards
         pieces = [torch.empty(0, *shape[1:])]
         for shard in range(shards):
             first, last = shard_rows(shape[0], shard, shards)

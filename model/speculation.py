@@ -16,7 +16,7 @@ from . import generation
 from .block import Attend
 from .cache import Tape, positions_from
 from .drafter import Drafter
-from .generation import GREEDY, Sampling, Stop
+from .generation import GREEDY, Sampling, Stop, StopIds, as_set, finite
 from .network import LanguageModel
 from .stack import Taps
 
@@ -149,7 +149,7 @@ class Speculation:
         self.generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
         self.taps, self.starts, self.context = Taps(drafter.tapped), [0] * len(prompts), DraftCache(drafter)
         self.cache, logits = generation.prefill(model, prompts, self.taps)
-        self.anchors: list[int] = sampling.draw(logits, self.generator).tolist()
+        self.anchors: list[int] = sampling.draw(finite(logits), self.generator).tolist()
 
     def slots(self, embedded: Tensor) -> Tensor:
         """The drafter's final states [B, block, D], for the anchors' embeddings."""
@@ -168,7 +168,7 @@ class Speculation:
         proposal = select_path(model, self.drafter, self.slots(embedded), embedded, self.sampling, self.generator)
         self.taps, self.starts = Taps(self.drafter.tapped), self.cache.lengths
         hidden = model.extend(self.cache, torch.cat([anchors, proposal.tokens], 1), taps=self.taps)
-        new = verify(model.head(hidden), proposal, self.sampling, self.generator)
+        new = verify(finite(model.head(hidden)), proposal, self.sampling, self.generator)
         self.cache.roll_back([start + len(tokens) for start, tokens in zip(self.starts, new, strict=True)])
         self.anchors = [tokens[-1] for tokens in new]
         return new
@@ -188,7 +188,7 @@ def stream(
     prompts: Sequence[Sequence[int]],
     max_tokens: int,
     sampling: Sampling = GREEDY,
-    eos_id: int | None = None,
+    eos_id: StopIds = None,
     seed: int | None = None,
     stop: Stop | None = None,
     tally: Tally | None = None,
@@ -201,14 +201,14 @@ def stream(
     batch = Speculation(model, drafter, prompts, sampling, seed)
     new: list[list[int]] = [[] for _ in prompts]
     rows, drawn = list(range(len(prompts))), [[token] for token in batch.anchors]
-    steps_before = tally.plain_steps
+    steps_before, stop_ids = tally.plain_steps, as_set(eos_id)
     while True:
         going = []
         for place, (row, tokens) in enumerate(zip(rows, drawn, strict=True)):
             for token in tokens:
                 tally.tokens += bool(new[row])
                 tally.plain_steps = max(tally.plain_steps, steps_before + len(new[row]))
-                if token == eos_id:
+                if token in stop_ids:
                     break
                 new[row].append(token)
                 yield row, token
@@ -233,7 +233,7 @@ def speculate(
     prompts: Sequence[Sequence[int]],
     max_tokens: int,
     sampling: Sampling = GREEDY,
-    eos_id: int | None = None,
+    eos_id: StopIds = None,
     seed: int | None = None,
     stop: Stop | None = None,
     tally: Tally | None = None,

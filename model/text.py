@@ -3,60 +3,25 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
-from ..data.tokenizer import find_eos_id, id_count, load_tokenizer
-from ..errors import InputError
+from ..data.tokenizer import Tokenizer
 from ..settings import require
 from . import generation, speculation
 from .draft_loading import load_drafter
 from .drafter import Drafter
 from .generation import GREEDY, Sampling
-from .loading import StoredModel, build_model, context_length, open_model, placement, verify_weights
+from .loading import build_model, context_length, open_model, placement, verify_weights
 from .network import LanguageModel
 from .speculation import Tally
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
-
-def refuse_other_tokenizer(of_model: str | None, of_shards: str | None) -> None:
-    """Each is a file or a Hub name, or None if unknown. Added tokens may have been renamed, as for chat."""
-    if of_model is None or of_shards is None or of_model == of_shards:
-        return
-    files = [Path(of_model), Path(of_shards)]
-    if all(file.is_file() for file in files) and files[0].read_bytes() == files[1].read_bytes():
-        return
-    both = [load_tokenizer(of_model), load_tokenizer(of_shards)]
-    added = {index for each in both for index in each.get_added_tokens_decoder()}
-    ours, theirs = ({index: text for text, index in each.get_vocab().items() if index not in added} for each in both)
-    if ours != theirs:
-        index = min(index for index in ours | theirs if ours.get(index) != theirs.get(index))
-        raise InputError(
-            f"the model's tokenizer ({of_model}) is not that of the shards ({of_shards}): id {index} is "
-            f"{ours.get(index)!r} in one and {theirs.get(index)!r} in the other. "
-            f"Tokenize the text again with --tokenizer {of_model}"
-        )
-
-
-def model_tokenizer(stored: StoredModel, instead: str | None = None) -> tuple["Tokenizer", int | None]:
-    """The tokenizer and its EOS id."""
-    name = instead or stored.tokenizer
-    if name is None:
-        raise InputError(f"{stored.path} has no tokenizer: name the one that it was trained with by --tokenizer")
-    tokenizer = load_tokenizer(name)
-    ids, vocab = id_count(tokenizer), stored.config.vocab
-    require(ids <= vocab, f"the tokenizer {name} has {ids:,} ids, but the model only {vocab:,}")
-    return tokenizer, find_eos_id(name, tokenizer)
+from .stored_tokenizer import model_tokenizer
 
 
 @dataclass
 class TextModel:
     model: LanguageModel
-    tokenizer: "Tokenizer"
-    eos_id: int | None
+    tokenizer: Tokenizer
     #: The length of sequence that the model is meant for.
     context: int
     #: If there is one, it speeds up `stream` and `generate`, and `tally` sums what it achieves.
@@ -74,44 +39,25 @@ class TextModel:
     ) -> "TextModel":
         """By default on the GPU in bf16, or else on the CPU in float32."""
         stored = open_model(name)
-        loaded, eos_id = model_tokenizer(stored, tokenizer)
+        loaded = model_tokenizer(stored, tokenizer)
         verify_weights(stored)
         place = placement(device, precision)
         drafter = None if draft is None else load_drafter(draft, stored, *place)
-        return cls(build_model(stored, *place), loaded, eos_id, context_length(stored), drafter)
+        return cls(build_model(stored, *place), loaded, context_length(stored), drafter)
 
     def encode(self, prompt: str) -> list[int]:
-        """An empty prompt is the start of a document, which in training follows an EOS."""
-        if ids := self.tokenizer.encode(prompt, add_special_tokens=False).ids:
-            return ids
-        if self.eos_id is None:
-            raise InputError("the prompt is empty, and the tokenizer has no EOS token to start from")
-        return [self.eos_id]
+        """An empty prompt is the start of a document."""
+        return self.tokenizer.encode_prompt(prompt) or self.tokenizer.empty_prompt
 
     def pieces(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text of new tokens as they come. A character that spans several is held back until it is whole."""
-        # Some tokenizers drop the space before the first word that they decode, so some of the prompt goes first.
-        ids = list(prompt[-8:])
-        shown, held = len(self._decode(ids)), ""
-        fresh = len(ids)
-        for token in tokens:
-            ids.append(token)
-            held = self._decode(ids)[shown:]
-            if held and not held.endswith("\N{REPLACEMENT CHARACTER}"):
-                yield held
-                ids = ids[fresh:]
-                shown, held, fresh = len(self._decode(ids)), "", len(ids)
-        if held:
-            yield held
-
-    def _decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=False)
+        """The text of new tokens as they come."""
+        return self.tokenizer.stream(tokens, prompt[-1])
 
     def tokens(
         self, rows: Sequence[Sequence[int]], max_tokens: int, sampling: Sampling = GREEDY, seed: int | None = None
     ) -> Iterator[tuple[int, int]]:
         """Yields (the row's place in the batch, a new token)."""
-        request = rows, max_tokens, sampling, self.eos_id, seed
+        request = rows, max_tokens, sampling, self.tokenizer.stop_ids, seed
         if self.drafter is None:
             return generation.stream(self.model, *request)
         return speculation.stream(self.model, self.drafter, *request, tally=self.tally)

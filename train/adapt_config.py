@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field, replace
 
-from ..data.config import HeldOutConfig, absolute_path
+from ..data.config import HeldOutConfig, Locate
 from ..settings import at_least, one_of, positive, require
 
 LORA_TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
@@ -13,6 +13,8 @@ LORA_TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
 class AdaptConfig:
     #: How to adapt `train.init_from`: `vq` (codebooks and prediction heads), `lora` or `full`; null is pretraining.
     method: str | None = None
+    #: Each method's learning rate, which stands for `optim.lr` unless you set that yourself.
+    method_lr: dict[str, float] = field(default_factory=dict)
     #: LoRA's rank; null means the one whose number of parameters is nearest to that of `vq`.
     rank: int | None = None
     #: Multiplies LoRA's update: its alpha over its rank.
@@ -38,6 +40,8 @@ class AdaptConfig:
         if self.method is not None:
             one_of("adapt.method", self.method, "vq", "lora", "full")
         require(self.method or not self.has_benchmarks, "adapt.suites and adapt.tasks need adapt.method")
+        for method in self.method_lr:
+            one_of("a key of adapt.method_lr", method, "vq", "lora", "full")
         at_least("adapt", self, 1, "rank", "limit")
         positive("adapt", self, "scale")
         require(self.targets, f"adapt.targets must name some of {', '.join(LORA_TARGETS)}")
@@ -45,10 +49,8 @@ class AdaptConfig:
             one_of("adapt.targets", target, *LORA_TARGETS)
         self.general.check("adapt.general")
 
-    def absolute(self) -> "AdaptConfig":
-        """A copy that means the same from any working directory."""
-
+    def located(self, locate: Locate) -> "AdaptConfig":
         def places(names: list[str]) -> list[str]:
-            return [absolute_path(name) if os.path.isfile(absolute_path(name)) else name for name in names]
+            return [path if os.path.isfile(path := locate(name)) else name for name in names]
 
-        return replace(self, general=self.general.absolute(), suites=places(self.suites), tasks=places(self.tasks))
+        return replace(self, general=self.general.located(locate), suites=places(self.suites), tasks=places(self.tasks))

@@ -4,11 +4,11 @@ The format is in `model/snapshot.py`. A checkpoint is written under another name
 only when every file and the manifest are on the disk, so it is complete or absent.
 """
 
-import json
 import shutil
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import InputError
-from ..model import snapshot
-from ..model.snapshot import Damaged, Snapshot, checkpoints_in, describe_file, part_name, step_name
+from ..files import sync
+from ..model.manifest import Manifest
+from ..model.snapshot import MANIFEST, Damaged, Snapshot, checkpoints_in, describe_file, part_name, step_name
 from .config import CheckpointConfig, is_due
-from .folder import RunFolder, sync
+from .folder import RunFolder
 from .ranks import Ranks
 from .sharding import local
 from .watchdog import WRITER_THREAD
@@ -35,33 +36,43 @@ def verify(stored: Snapshot, ranks: Ranks, with_optimizer: bool) -> None:
         stored.verify(stored.files(with_optimizer)[ranks.rank :: ranks.world])
 
 
-def newest_sound(folder: RunFolder, ranks: Ranks, say: Callable[[str], None]) -> Snapshot | None:
-    """Sets damaged checkpoints aside on the way. None means that the run has never saved."""
+def newest_sound(
+    folder: RunFolder, last_step: int, ranks: Ranks, say: Callable[[str], None]
+) -> tuple[Snapshot | None, list[Path]]:
+    """With the damaged checkpoints that are newer. None means that the run has never saved."""
+    damaged: list[Path] = []
     for path in reversed(ranks.from_leader(lambda: checkpoints_in(folder.checkpoints)).values()):
         try:
             with ranks.together():
                 stored = Snapshot(path)
-            verify(stored, ranks, with_optimizer=True)
-            return stored
+                if (goes_on := stored.step < last_step) and not stored.has_optimizer:
+                    raise InputError(
+                        f"{path} has lost its optimiser files, so the run cannot go on from it. Restore them, or "
+                        f"start a new run.dir from its weights with train.init_from={path}"
+                    )
+            verify(stored, ranks, with_optimizer=goes_on)
+            return stored, damaged
         except Damaged as damage:
-            aside = ranks.from_leader(lambda path=path: _set_aside(path))  # type: ignore[misc]
-            say(f"Damaged checkpoint: {damage}. It was moved to {aside}; trying the one before.")
-    if ranks.from_leader(lambda: folder.about()["has_saved"] or any(folder.checkpoints.glob("damaged-*"))):
-        raise InputError(
-            f"the run in {folder.path} has no sound checkpoint left, and will not start afresh over its history; "
-            f"restore one into {folder.checkpoints}, or choose another run.dir"
-        )
-    return None
+            say(f"Damaged checkpoint: {damage}; trying the one before.")
+            damaged.append(path)
+    with ranks.together():
+        if damaged or folder.about()["has_saved"] or any(folder.checkpoints.glob("damaged-*")):
+            raise InputError(
+                f"the run in {folder.path} has no sound checkpoint left, and will not start afresh over its history; "
+                f"restore one into {folder.checkpoints}, or choose another run.dir"
+            )
+    return None, []
 
 
-def _set_aside(path: Path) -> Path:
+def set_aside(path: Path) -> Path:
     names = (path.with_name(f"damaged-{path.name}-{number}") for number in count(1))
     return path.rename(next(name for name in names if not name.exists()))
 
 
 class Checkpointer:
-    def __init__(self, folder: RunFolder, config: CheckpointConfig, ranks: Ranks, tokenizer: bytes | None) -> None:
-        self.folder, self.config, self.ranks, self.tokenizer = folder, config, ranks, tokenizer
+    def __init__(self, folder: RunFolder, config: CheckpointConfig, ranks: Ranks, files: dict[str, bytes]) -> None:
+        """`files` go into every checkpoint as they are."""
+        self.folder, self.config, self.ranks, self.files = folder, config, ranks, files
         self.group = ranks.new_host_group()  # the writing thread's own
         self.writer = ThreadPoolExecutor(1, WRITER_THREAD)
         self.pending: Future[None] | None = None
@@ -74,7 +85,7 @@ class Checkpointer:
         overdue = minutes is not None and time.monotonic() - self.last_time >= 60 * minutes
         return overdue or is_due(step, self.config.every) or is_due(step, self.config.milestone_every)
 
-    def save(self, step: int, parts: dict[str, Iterable[tuple[str, Tensor]]], facts: dict[str, Any]) -> None:
+    def save(self, manifest: Manifest, parts: dict[str, Iterable[tuple[str, Tensor]]]) -> None:
         """Copies this rank's rows to the host, and returns while they are written."""
         self.wait()
         tensors = {kind: dict(named) for kind, named in parts.items()}
@@ -84,8 +95,7 @@ class Checkpointer:
             for kind, named in tensors.items()
             if self.ranks.rank < self.ranks.shards  # the other replicas hold the same
         }
-        manifest = {"version": snapshot.FORMAT_VERSION, "step": step, "shards": self.ranks.shards, **facts}
-        self.pending = self.writer.submit(self._write, step, copies, manifest | {"shapes": shapes})
+        self.pending = self.writer.submit(self._write, copies, replace(manifest, shapes=shapes))
         self.last_time = time.monotonic()
 
     def has_failed(self) -> bool:
@@ -107,7 +117,8 @@ class Checkpointer:
         """Lets a save that is under way finish, however the run ends."""
         self.writer.shutdown()
 
-    def _write(self, step: int, copies: dict[str, dict[str, Tensor]], manifest: dict[str, Any]) -> None:
+    def _write(self, copies: dict[str, dict[str, Tensor]], manifest: Manifest) -> None:
+        step = manifest.step
         partial = self.folder.checkpoints / f"{PARTIAL}{step_name(step)}"
         written: dict[str, Any] | str
         try:
@@ -123,25 +134,26 @@ class Checkpointer:
                 if isinstance(each, str):
                     raise OSError(each)
                 files |= each
-            self._commit(partial, step, manifest | {"files": files})
+            self._commit(partial, replace(manifest, files=files))
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise InputError(
                 f"could not save step {step} in {self.folder.checkpoints}: {error}. Earlier checkpoints are whole."
             ) from None
-        self._prune()
+        if not manifest.optimizer["guard"]["non_finite_streak"]:  # or a diverged run would lose its last good ones
+            self._prune()
 
-    def _commit(self, partial: Path, step: int, manifest: dict[str, Any]) -> None:
-        if self.tokenizer is not None:
-            (partial / snapshot.TOKENIZER).write_bytes(self.tokenizer)
-            sync(partial / snapshot.TOKENIZER)
-            manifest["files"][snapshot.TOKENIZER] = describe_file(partial / snapshot.TOKENIZER)
-        manifest["sha256"] = snapshot.manifest_digest(manifest)
-        (partial / snapshot.MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+    def _commit(self, partial: Path, manifest: Manifest) -> None:
+        for name, content in self.files.items():
+            (partial / name).write_bytes(content)
+            sync(partial / name)
+            manifest.files[name] = describe_file(partial / name)
+        (partial / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
         # The rows of the steps so far must outlast a power cut too, since they will not be written again.
-        for path in partial / snapshot.MANIFEST, partial, self.folder.metrics:
+        for path in partial / MANIFEST, partial, self.folder.metrics:
             sync(path)
-        partial.rename(self.folder.checkpoints / step_name(step))
+        self.folder.lock.check()
+        partial.rename(self.folder.checkpoints / step_name(manifest.step))
         sync(self.folder.checkpoints)
         self.folder.describe(has_saved=True)
 
@@ -149,7 +161,7 @@ class Checkpointer:
         if self.config.keep is None:
             return
         for step, path in list(checkpoints_in(self.folder.checkpoints).items())[: -self.config.keep]:
-            if not (is_due(step, self.config.milestone_every) or _was_milestone(step, path)):
+            if not (is_due(step, self.config.milestone_every) or _is_kept_for_good(path)):
                 shutil.rmtree(path.rename(path.with_name(REMOVED + path.name)), ignore_errors=True)
 
     def _clear_leftovers(self) -> None:
@@ -159,12 +171,15 @@ class Checkpointer:
                 shutil.rmtree(path)
 
 
-def _was_milestone(step: int, path: Path) -> bool:
-    """A milestone stays one when the recipe changes. One that cannot be read is never deleted."""
+def _is_kept_for_good(path: Path) -> bool:
+    """A milestone, even of an earlier recipe; a model that was once finished; and whatever is not ours alone."""
     try:
-        return is_due(step, Snapshot(path).manifest["recipe"]["checkpoint"]["milestone_every"])
+        manifest = Snapshot(path).manifest
     except InputError:
         return True
+    step, recipe = manifest.step, manifest.recipe
+    is_ours = not path.is_symlink() and {each.name for each in path.iterdir()} <= {*manifest.files, MANIFEST}
+    return is_due(step, recipe["checkpoint"]["milestone_every"]) or step == recipe["train"]["steps"] or not is_ours
 
 
 def _write_part(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """The sections of a recipe that decide a run."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import yaml
 
 from ..data.config import DataConfig
-from ..model.config import ModelConfig
+from ..model.config import ModelConfig, YarnConfig
 from ..model.draft_config import DraftConfig
 from ..settings import at_least, one_of, positive, require
 from .adapt_config import AdaptConfig
@@ -36,12 +38,14 @@ class TrainConfig:
     batch_size: int = 8
     #: The most sequences that a rank takes at once: a number, `auto` (as many as fit), or null for its whole share.
     micro_batch_size: int | str | None = None
-    #: Start from this model, run or checkpoint, and take its graph and tokenizer.
+    #: Start from this model, run or checkpoint, and take its architecture and tokenizer.
     init_from: str | None = None
     #: What `init_from` gives: `weights`, also the `optimizer` state, or also its `progress` (step and data position).
     init_with: str = "weights"
     #: Steps of the schedule and of the data that count as already done.
     start_step: int = 0
+    #: Sequences by which all batches lie later in the data. Null is 0, or what `init_with=progress` needs to go on.
+    data_offset: int | None = None
     #: Ranges [first, last] of batches to leave out. Batch n is the one that step n reads when none is left out.
     skip_batches: list[list[int]] = field(default_factory=list)
     #: Type of the arithmetic: `bf16`, `float32`, or `auto` (bf16 where the hardware gains by it). Weights stay float32.
@@ -89,6 +93,10 @@ class TrainConfig:
         require(
             self.init_from or self.init_with == "weights",
             f"train.init_with={self.init_with} needs train.init_from",
+        )
+        require(
+            self.init_from or self.start_step * self.batch_size + (self.data_offset or 0) >= 0,
+            f"train.data_offset ({self.data_offset}) lies before the start of the data",
         )
         previous = 0
         for span in self.skip_batches:
@@ -142,7 +150,7 @@ class OptimConfig:
     schedule: str = "cosine"
     #: Steps of linear warm-up.
     warmup_steps: int = 0
-    #: Steps of a second warm-up, counted from `train.start_step`, for a start without optimiser state.
+    #: Steps of a second warm-up: from `train.start_step`, and where a run is extended.
     rewarm_steps: int = 0
     #: The step at which the decay ends; null means `train.steps`.
     schedule_steps: int | None = None
@@ -223,8 +231,31 @@ def flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return result
 
 
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Both values of each dotted key that differs."""
+    pairs = {key: (before.get(key), now.get(key)) for key in [*before, *now]}
+    return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+
+
+def setting_text(value: Any) -> str:
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def described(changes: Mapping[str, tuple[Any, Any]]) -> list[str]:
+    return [f"{key} was {setting_text(old)}, is {setting_text(new)}" for key, (old, new) in changes.items()]
+
+
 def is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
+
+
+@dataclass
+class Provenance:
+    """Where a recipe's values came from, by dotted keys. A value that Python has changed since counts as typed."""
+
+    #: Those that were not typed on the command line, and among them those that no file of the user's gave either.
+    untyped: dict[str, Any] = field(default_factory=dict)
+    unstated: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -239,6 +270,19 @@ class TrainRecipe:
     optim: OptimConfig = field(default_factory=OptimConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    provenance: Provenance = field(
+        default_factory=Provenance, compare=False, repr=False, metadata={"omegaconf_ignore": True}
+    )
+
+    @classmethod
+    def from_sections(cls, sections: dict[str, Any]) -> "TrainRecipe":
+        """As a run stored it. Keys added since then have their defaults."""
+        recipe = TrainRecipe()
+        for key, value in flat(sections).items():
+            if key.partition(".")[0] in SECTIONS and not key.startswith("data."):
+                set_key(recipe, key, value)
+        recipe.data = DataConfig.from_dict(sections["data"])
+        return recipe
 
     @property
     def tokens_a_step(self) -> int:
@@ -251,32 +295,66 @@ class TrainRecipe:
 
     def sections(self) -> dict[str, Any]:
         """What decides the run. How it is launched is left out: set-up lines may hold secrets."""
-        return {section.name: asdict(getattr(self, section.name)) for section in fields(TrainRecipe)}
+        return {name: asdict(getattr(self, name)) for name in SECTIONS}
+
+    def tree(self) -> dict[str, Any]:
+        return {each.name: asdict(getattr(self, each.name)) for each in fields(self) if each.compare}
+
+    def settings(self) -> dict[str, Any]:
+        """By dotted keys."""
+        return flat(self.tree())
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(asdict(self), sort_keys=False, allow_unicode=True)
+        return yaml.safe_dump(self.tree(), sort_keys=False, allow_unicode=True)
+
+    def is_typed(self, key: str) -> bool:
+        return (key, self.settings().get(key)) not in self.provenance.untyped.items()
+
+    def is_stated(self, key: str) -> bool:
+        """By the user: on the command line, or in a file that is not bundled."""
+        return (key, self.settings().get(key)) not in self.provenance.unstated.items()
+
+    def with_stated_keys(self, architecture: ModelConfig) -> ModelConfig:
+        """A bundled recipe's model section yields to the model that a run starts from, and the user's keys do not."""
+        changed = TrainRecipe(model=deepcopy(architecture))
+        for key, value in flat(asdict(self.model), "model.").items():
+            if self.is_stated(key) and (key, value) != ("model.vocab_size", None):
+                set_key(changed, key, value)
+        return changed.model
+
+    def batch_number(self, step: int) -> int:
+        """The batch that a step reads, both counted from 1."""
+        for first, last in self.train.skip_batches:
+            if step >= first:
+                step += last - first + 1
+        return step
 
     def data_position(self, step: int) -> int:
-        """Where the batch of a step, counted from 1, starts in the order of the windows."""
-        batch = step
-        for first, last in self.train.skip_batches:
-            if batch >= first:
-                batch += last - first + 1
-        return (batch - 1) * self.train.batch_size
+        """Where the batch of a step starts in the order of the windows."""
+        return (self.batch_number(step) - 1) * self.train.batch_size + (self.train.data_offset or 0)
+
+    def idle_keys(self) -> dict[str, str]:
+        """Keys that do nothing in this run, by their beginnings, each with the reason."""
+        model, optim, method = self.model, self.optim, self.adapt.method
+        concept_keys = ("loss.ncp", "loss.vq", "model.merge", "model.segments", "model.codes")
+        reasons = [
+            (not model.has_concepts, "the model has no concepts", concept_keys),
+            (not model.mtp, "model.mtp is false", ["loss.mtp"]),
+            (optim.name != "muon", f"optim.name is {optim.name}", ["optim.muon_"]),
+            (optim.schedule != "wsd", f"optim.schedule is {optim.schedule}", ["optim.decay_fraction"]),
+            (optim.spike_sigmas is None, "optim.spike_sigmas is null", ["optim.spike_window"]),
+            (method != "lora", "adapt.method is not lora", ["adapt.rank", "adapt.scale", "adapt.targets"]),
+            (method is None, "adapt.method is null", ["adapt."]),
+            (self.draft.layers is None, "draft.layers is null", ["draft."]),
+            (self.draft.layers is not None, "a drafter has losses of its own", ["loss."]),
+            (self.train.init_with == "progress", "the step is the parent's", ["train.start_step"]),
+            (not (self.data.mix or self.data.held_out.mix), "there is no mix file", ["data.mix_"]),
+            (not self.log.wandb_project, "log.wandb_project is null", ["log.wandb_entity"]),
+        ]
+        return {key: reason for applies, reason, keys in reasons if applies for key in keys}
 
     def check(self) -> None:
-        for section in (
-            self.run,
-            self.model,
-            self.data,
-            self.train,
-            self.adapt,
-            self.draft,
-            self.loss,
-            self.optim,
-            self.checkpoint,
-            self.log,
-        ):
+        for section in (getattr(self, name) for name in SECTIONS):
             section.check()
         require(
             self.adapt.method is None or self.draft.layers is None,
@@ -289,3 +367,22 @@ class TrainRecipe:
             not self.model.has_concepts or self.data.seq_len >= 2 * self.model.chunk,
             f"data.seq_len ({self.data.seq_len}) must hold two chunks of model.chunk ({self.model.chunk}) tokens",
         )
+
+
+SECTIONS = [section.name for section in fields(TrainRecipe) if section.name != "provenance"]
+
+
+def set_key(recipe: TrainRecipe, key: str, value: Any) -> None:
+    *path, name = key.split(".")
+    holder: Any = recipe
+    for part in path:
+        if isinstance(holder, dict):
+            holder = holder.setdefault(part, {})
+            continue
+        if getattr(holder, part) is None:  # the only section that may be null
+            setattr(holder, part, YarnConfig())
+        holder = getattr(holder, part)
+    if isinstance(holder, dict):
+        holder[name] = value
+    else:
+        setattr(holder, name, value)

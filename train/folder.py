@@ -1,10 +1,8 @@
 """The run folder: its lock, its small files and its rows of metrics. Only the first rank writes these."""
 
-import errno
-import fcntl
 import json
 import math
-import os
+import re
 import socket
 import time
 import uuid
@@ -12,31 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..files import write_whole, writing
+from ..locking import FolderLock, Taken
+from ..model.snapshot import is_checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: NFS can take a minute to show another node's new file.
 VISIBLE_SECONDS = 90
 
 
-def sync(path: Path) -> None:
-    """Waits until a file's content, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # as some network file systems answer for a folder
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def write_whole(path: Path, text: str) -> None:
-    """The file has its old content or its new one, whenever the process dies."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    sync(partial)
-    partial.replace(path)
-    sync(path.parent)
+#: A folder with one of these, and no run.json, holds someone's work: a run would write over it, or hide behind it.
+_TAKEN = re.compile(r"recipe\.yaml|metrics\.jsonl|base|(config|manifest|sweep|adaptation)\.json|checkpoint-\d+")
 
 
 class RunFolder:
@@ -45,31 +29,18 @@ class RunFolder:
         self.recipe = self.path / "recipe.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
-        self._about = self.path / "run.json"
+        self._about, self._remote_facts = self.path / "run.json", self.path / "remote-shards.json"
+        self.lock = FolderLock(self.path, "run")
 
-    def lock(self) -> None:
-        """Held until `unlock` or the death of this process, so a dead job never blocks the next.
-
-        It is a POSIX lock: NFS, GPFS and Lustre (mounted with `flock`) enforce those between nodes.
-        """
+    def claim(self) -> None:
+        """Keeps other jobs out until `lock.release`, or the death of this process."""
         self.check_is_ours()
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = (self.path / "run.lock").open("a+", encoding="utf-8")
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
         try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            with self._lock:
-                self._lock.seek(0)
-                holder = self._lock.read().strip()
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise InputError(f"another job ({holder}) is writing to {self.path}; choose another run.dir") from None
-            raise InputError(f"the file system of {self.path} cannot lock files: {error}") from None
-        self._lock.truncate(0)
-        self._lock.write(f"process {os.getpid()} on {socket.gethostname()}\n")
-        self._lock.flush()
-
-    def unlock(self) -> None:
-        self._lock.close()
+            self.lock.acquire()
+        except Taken as taken:
+            raise InputError(f"{taken}; choose another run.dir") from None
 
     def about(self) -> dict[str, Any]:
         """The format version, the run's id, whether it has ever saved, and what `describe` added."""
@@ -88,10 +59,13 @@ class RunFolder:
     def check_is_ours(self) -> None:
         if self.path.is_file():
             raise InputError(f"run.dir ({self.path}) is a file, not a folder")
-        if not self.about() and (taken := [path.name for path in (self.recipe, self.metrics) if path.exists()]):
-            raise InputError(
-                f"{self.path} is not a run folder, and its {taken[0]} would be lost; choose another run.dir"
-            )
+        if self.path.is_dir() and not self.about():
+            taken = [path for path in self.path.iterdir() if _TAKEN.fullmatch(path.name)]
+            taken += [path for path in self.checkpoints.glob("*") if not is_checkpoint(path)]
+            for path in sorted(taken)[:1]:
+                raise InputError(
+                    f"{self.path} is not a run folder, and holds {path.relative_to(self.path)}; choose another run.dir"
+                )
 
     def check_is_shared(self, run_id: str) -> None:
         """On a disk of its own, a node would save parts that no checkpoint has, or take sound ones for damaged."""
@@ -109,6 +83,17 @@ class RunFolder:
         updated = (about or {"version": FORMAT_VERSION, "id": uuid.uuid4().hex[:16], "has_saved": False}) | facts
         if updated != about:
             write_whole(self._about, json.dumps(updated, indent=1) + "\n")
+
+    def remote_facts(self) -> dict[str, Any] | None:
+        """What an earlier start found out about remote shards. Without it, they are looked at again."""
+        try:
+            return json.loads(self._remote_facts.read_bytes())
+        except (OSError, ValueError):
+            return None
+
+    def keep_remote_facts(self, facts: dict[str, Any]) -> None:
+        if facts and facts != self.remote_facts():
+            write_whole(self._remote_facts, json.dumps(facts))
 
     def rows(self) -> list[dict[str, Any]]:
         """Leaves out what a crash leaves behind: a last line without its end, and lines with unwritten blocks."""
@@ -128,5 +113,5 @@ class RunFolder:
     def append(self, row: dict[str, Any]) -> None:
         # JSON has no NaN, and strict readers refuse it.
         finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
-        with self.metrics.open("a", encoding="utf-8") as file:
+        with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(finite) + "\n")

@@ -36,6 +36,13 @@ def cpu_has_bf16() -> bool:
     return bool(found.get("avx512_bf16") or found.get("amx_bf16")) and torch.backends.mkldnn.is_available()
 
 
+def describe_job(device: torch.device, world: int) -> str:
+    """Training times compare only between jobs for which this is the same."""
+    if device.type == "cuda":
+        return f"{world} x {torch.cuda.get_device_name(device)}"
+    return f"{world} x {torch.get_num_threads()} thread(s) of {torch.cpu.get_capabilities().get('cpu_name', 'a CPU')}"
+
+
 def synchronise(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

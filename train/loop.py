@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -10,15 +11,16 @@ import torch
 
 from ..errors import InputError
 from ..kernels.backend import using_kernels
+from ..settings import require
 from .config import TrainRecipe, is_due
 from .folder import RunFolder
 from .lookahead import Lookahead
-from .origin import find_origin, refuse_branch_in_place
 from .passes import batches_from
 from .profiling import StepProfiler
 from .ranks import join_ranks
 from .reporting import Reporter, say
 from .signals import stop_requests
+from .start import find_start, refuse_branch_in_place
 from .trainer import Trainer
 
 #: So many non-finite steps in a row end the run, as it is learning nothing.
@@ -46,28 +48,30 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
         tell: Callable[[str], None] = say if ranks.is_leader else lambda _: None
         with ranks.together():
             if ranks.is_leader:
-                folder.lock()
-                stack.callback(folder.unlock)
+                folder.claim()
+                stack.callback(folder.lock.release)
                 folder.describe()
         run_id = ranks.from_leader(lambda: folder.about()["id"])
         with ranks.together():
             folder.check_is_shared(run_id)
 
-        origin = find_origin(recipe, folder, ranks, tell)
-        recipe, config = origin.recipe, origin.recipe.train
-        last_step = min(config.last_step, origin.step + (most_steps or config.steps))
-        if origin.step >= last_step:
-            limit = "train.steps" if origin.step >= config.steps else "train.stop_at"
-            tell(f"{folder.path} is at step {origin.step} already; raise {limit} to go on.")
-            return origin.step
+        start = find_start(recipe, folder, ranks, tell)
+        recipe, config = start.recipe, start.recipe.train
+        last_step = min(config.last_step, start.step + (most_steps or config.steps))
+        if start.step >= last_step:
+            with ranks.together():
+                require(not (failure := folder.about().get("failure")), str(failure))
+            limit = "train.steps" if start.step >= config.steps else "train.stop_at"
+            tell(f"{folder.path} is at step {start.step} already; raise {limit} to go on.")
+            return start.step
 
-        trainer, reporter = Trainer(origin, folder, ranks), None
+        trainer, reporter = Trainer(start, folder, ranks), None
         stack.callback(trainer.checkpoints.close)
         with ranks.together():
             if ranks.is_leader:
-                trainer.announce(folder, origin.resumed)
+                trainer.announce(folder, start)
                 reporter = stack.enter_context(Reporter(recipe, folder, trainer.step, trainer.objective.names[0]))
-        del origin  # and with it the files that it has open
+        del start  # and with it the files that it has open
         profiler = StepProfiler(recipe.log.profile_at if ranks.is_leader else None, folder.path / "profile")
         stack.callback(profiler.close)
 
@@ -79,9 +83,8 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
 
 def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | None, profiler: StepProfiler) -> None:
     recipe, ranks = trainer.recipe, trainer.ranks
-    logged_step, logged_seconds = trainer.step, trainer.seconds
     first_step, watchdog = trainer.step + 1, ranks.watchdog
-    with closing(batches_from(first_step, trainer.corpus, recipe, ranks)) as batches:
+    with closing(batches_from(first_step, trainer.dataset, recipe, ranks)) as batches:
         started, ahead = time.perf_counter(), Lookahead(trainer, batches, stop, last_step)
         ahead.send()
         stopping = ahead.receive().stopping
@@ -96,23 +99,24 @@ def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | Non
             measured = trainer.train_on(batch, ahead.send)
             stopping, saving, save_failed = ahead.receive()
 
-            inspections = trainer.inspections()
+            inspections = trainer.measurements()
             logs = is_due(trainer.step, recipe.log.every) or trainer.step == last_step or bool(inspections)
             row = {name: value.item() for name, value in measured.items()} if logs else {}
             trainer.seconds += time.perf_counter() - started
             if logs:
-                speed = (trainer.step - logged_step) * recipe.tokens_a_step / (trainer.seconds - logged_seconds)
-                row = trainer.progress(speed) | row
+                row = trainer.progress() | row
                 for inspect in inspections:
                     watchdog.enter(f"the validation of step {trainer.step}", slow=True)
                     row |= inspect()
-                logged_step, logged_seconds = trainer.step, trainer.seconds
 
             if reporter is not None:
                 reporter.advance(trainer.step)
             if logs or save_failed:
                 with ranks.together():
-                    _record(trainer, reporter, row)
+                    if row and reporter is not None:
+                        reporter.record(row)
+                    trainer.checkpoints.raise_failure()
+                _stop_if_diverged(trainer, row)
             if logs or ranks.world == 1:  # where asking costs nothing, a late request need not wait a step
                 stopping, saving = map(bool, ranks.total(stop.is_set(), trainer.checkpoints.is_due(trainer.step)))
             if stopping and reporter is not None:
@@ -123,15 +127,23 @@ def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | Non
     _save(trainer, wait=True)
 
 
-def _record(trainer: Trainer, reporter: Reporter | None, row: dict[str, Any]) -> None:
-    if row and reporter is not None:
-        reporter.record(row)
-    trainer.checkpoints.raise_failure()
-    if trainer.optimizer.guard.non_finite_streak >= MOST_NON_FINITE_STEPS:
-        raise InputError(
-            f"the loss or its gradient was not finite in the last {MOST_NON_FINITE_STEPS} steps up to "
-            f"{trainer.step}; branch from an earlier checkpoint with a lower optim.lr"
-        )
+def _stop_if_diverged(trainer: Trainer, row: dict[str, Any]) -> None:
+    """A few bad steps are skipped. A run is no result if they go on, or if it ends in them."""
+    streak, is_last = int(trainer.optimizer.guard.non_finite_streak), trainer.step == trainer.recipe.train.steps
+    held_out = row.get(f"val/{trainer.objective.names[0]}", 0.0)
+    if streak >= MOST_NON_FINITE_STEPS or (is_last and streak >= min(2, trainer.step)):
+        cause = f"the loss or its gradient was not finite in the last {streak} steps up to {trainer.step}"
+    elif not math.isfinite(held_out) and (streak or is_last):
+        cause = f"the held-out loss of step {trainer.step} is not finite"
+    else:
+        return
+    if not streak:  # the fault may lie in the held-out text alone
+        _save(trainer, wait=True)
+    failure = f"the run diverged: {cause}. Lower optim.lr, in a branch from an earlier checkpoint if there is one"
+    with trainer.ranks.together():
+        if trainer.ranks.is_leader:
+            trainer.checkpoints.folder.describe(failure=failure)
+        raise InputError(failure)
 
 
 def _save(trainer: Trainer, wait: bool) -> None:

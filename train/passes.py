@@ -9,15 +9,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.corpus import Batch, Corpus, HeldOutSet
+from ..data.corpus import Batch, Corpus
 from ..data.pairs import Pairs
 from ..model.losses import Labels
-from ..model.network import LanguageModel
 from .config import TrainConfig, TrainRecipe
 from .objective import Objective, Sequences
-from .probes import probe
 from .ranks import Ranks
-from .sharding import micro_batch, reshard
+from .sharding import micro_batch
 
 #: A micro-batch of pairs is cut to one of these eighths of its length: few, as each is compiled on its own.
 EIGHTHS = (1, 2, 3, 4, 6, 8)
@@ -108,51 +106,3 @@ def accumulate_gradients(
         totals += torch.cat([measured.loss.detach()[None], measured.terms])
     dist.all_reduce(totals)
     return totals[0], totals[1:]
-
-
-class HeldOut:
-    def __init__(self, corpus: HeldOutSet, objective: Objective, config: TrainConfig, ranks: Ranks) -> None:
-        self.objective, self.ranks, self.names = objective, ranks, corpus.held_out_names
-        self.identity = corpus.held_out_identity()
-        with ranks.together():
-            batch = corpus.held_out(ranks.rank, ranks.world)
-        _, rows = micro_batch_rows(config, ranks.world)
-        shares = ranks.gather(len(batch.tokens))
-        self.windows, passes = sum(shares), max(-(-max(shares) // rows), 1)
-        own = split(batch, passes, rows, objective)
-        self.batch = own.among(ranks.total(*own.counts))
-        # Each window's donor of concepts is half the set away, and so from another part of the text.
-        everyones = torch.from_numpy(corpus.held_out(0, 1).tokens).roll(self.windows // 2, 0)
-        donors = everyones[sum(shares[: ranks.rank]) :][: len(batch.tokens)]
-        self.donors = list(F.pad(donors, (0, 0, 0, passes * rows - len(donors))).split(rows))
-        self.sources = torch.from_numpy(batch.sources)
-        singles = (row for part in self.batch.micro_batches for row in part.split(1))
-        self.row_counts = torch.tensor([objective.counts(row)[0] for row in singles], dtype=torch.float64)
-
-    def _by_source(self, values: Tensor) -> list[float]:
-        sums = values.new_zeros(len(self.names)).index_add_(0, self.sources, values[: len(self.sources)])
-        return self.ranks.total(*sums.tolist())
-
-    def probes(self, model: LanguageModel) -> dict[str, float]:
-        def total(values: Tensor) -> Tensor:
-            dist.all_reduce(values, group=self.ranks.hosts)
-            return values
-
-        found = probe(model, self.batch.micro_batches, self.donors, total)
-        reshard(model)
-        return found
-
-    @torch.no_grad()
-    def losses(self, model: nn.Module) -> dict[str, float]:
-        """Each term's mean, and with several sources the first term's for each of them."""
-        device, first = self.ranks.device, self.objective.names[0]
-        measured = [self.objective(model, each.to(device), self.batch.counts) for each in self.batch.micro_batches]
-        reshard(model)
-        terms = torch.stack([each.terms for each in measured]).cpu().double().sum(0)
-        result = dict(zip(self.objective.names, self.ranks.total(*terms.tolist()), strict=True))
-        if len(self.names) > 1:
-            sums = self._by_source(torch.cat([each.rows for each in measured]).cpu().double())
-            for name, total, count in zip(self.names, sums, self._by_source(self.row_counts), strict=True):
-                if count:
-                    result[f"{first}/{name}"] = total / count
-        return result

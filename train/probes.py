@@ -1,10 +1,10 @@
 """Do the concepts carry anything? Measurements of a model on held-out windows."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,25 @@ from ..model.routes import Router
 from .objective import Sequences
 
 Sums = dict[str, Any]
+
+
+class Donors(NamedTuple):
+    """For each row of a batch, the sequence whose concepts its decoder is given in place of its own."""
+
+    tokens: Tensor
+    #: [B]: False for the only window of a source, which has no donor.
+    is_other: Tensor
+    #: [B]: the source of the row and of its donor.
+    sources: Tensor
+
+
+def donor_places(sources: Sequence[int]) -> list[int]:
+    """Each window's donor is half its source away. One from another source would measure the gap between the two."""
+    members = defaultdict(list)
+    for place, source in enumerate(sources):
+        members[source].append(place)
+    donors = {own: places[at - len(places) // 2] for places in members.values() for at, own in enumerate(places)}
+    return [donors[place] for place in range(len(sources))]
 
 
 @contextmanager
@@ -50,25 +69,28 @@ def _add_weights(sums: Sums, batch: Sequences, chunk: int, name: str, _: Router,
     sums[f"routes/{name}"] += F.pad(routing.weights()[real].double(), (0, 1), value=1).sum(0)  # the count comes last
 
 
-def _add_swaps(sums: Sums, model: LanguageModel, concepts: ConceptModel, batch: Sequences, donor: Tensor) -> None:
+def _swapped_losses(model: LanguageModel, concepts: ConceptModel, batch: Sequences, donor: Tensor) -> Iterator[Tensor]:
+    """Each row's loss with its donor's concepts, and then with none."""
     kept: list[Signals] = []
     with _watching({concepts: lambda _, __, output: kept.append(output.signals)}):
         model(donor, batch.labels)
     other = kept[0]
     none = Signals(torch.zeros_like(other.forecast), [torch.zeros_like(each) for each in other.raw], other.rate)
-    for name, signals in ("ntp_other_concepts", other), ("ntp_no_concepts", none):
+    for signals in other, none:
         with _watching({concepts: lambda _, __, output, signals=signals: output._replace(signals=signals)}):
-            sums[name] += model(*batch).losses.ntp.double().sum()
+            losses = model(*batch).losses.ntp
+        yield losses.double().sum(1)
 
 
 @torch.no_grad()
 def probe(
     model: LanguageModel,
     batches: list[Sequences],
-    donors: list[Tensor],
+    donors: list[Donors],
+    sources: Sequence[str] = ("",),
     total: Callable[[Tensor], Tensor] = lambda values: values,
 ) -> dict[str, float]:
-    """`donors` are other sequences' tokens, shaped like the batches. `total` sums over ranks, if there are several."""
+    """With several `sources`, the losses are given for each too. `total` sums over ranks, if there are several."""
     sums: Sums = defaultdict(float)
     device, concepts = model.head.weight.device, model.concepts
     routers = {name: each for name, each in model.named_modules() if isinstance(each, Router)}
@@ -80,13 +102,20 @@ def probe(
         if concepts is not None:
             hooks[concepts] = partial(_add_concepts, sums, batch)
         with _watching(hooks):
-            sums["ntp"] += model(*batch).losses.ntp.double().sum()
-        sums["targets"] += (batch.labels.targets != IGNORE).sum()
+            own = model(*batch).losses.ntp.double().sum(1)
         if concepts is not None:
-            _add_swaps(sums, model, concepts, batch, donor.to(device))
+            other, none = _swapped_losses(model, concepts, batch, donor.tokens.to(device))
+            targets, is_other = (batch.labels.targets != IGNORE).sum(1), donor.is_other.to(device)
+            rows = torch.stack([own, none, targets, (other - own) * is_other, targets * is_other], 1).cpu()
+            sums["losses"] += rows.new_zeros(len(sources), 5).index_add_(0, donor.sources, rows)
     sums = {name: total(value.double().cpu()) for name, value in sums.items()}
 
-    found = {} if concepts is None else {f"probe/{name}": value for name, value in _concept_figures(sums).items()}
+    found = {}
+    if concepts is not None:
+        figures = _concept_figures(sums) | _losses(*sums["losses"].sum(0))
+        for source, row in zip(sources, sums["losses"], strict=True) if len(sources) > 1 else ():
+            figures |= {f"{name}/{source}": value for name, value in _losses(*row).items()}
+        found = {f"probe/{name}": value for name, value in figures.items()}
     for name in routers:
         *weights, count = sums[f"routes/{name}"]
         label = name.replace(".stack.", ".").replace(".routers.", "/")
@@ -102,5 +131,9 @@ def _concept_figures(sums: Sums) -> dict[str, Tensor]:
         "code_perplexity": torch.special.entr(shares).sum(1).exp().mean(),
         **{name: sums[name] / forecasts for name in means},
         "mean_error": sums["target_square"] / forecasts - (sums["target"] / forecasts).square().mean(),
-        **{name: sums[name] / sums["targets"] for name in ("ntp", "ntp_other_concepts", "ntp_no_concepts")},
     }
+
+
+def _losses(own: Tensor, none: Tensor, targets: Tensor, rise: Tensor, swapped_targets: Tensor) -> dict[str, Tensor]:
+    other = {"ntp_other_concepts": own / targets + rise / swapped_targets} if swapped_targets else {}
+    return {"ntp": own / targets, **other, "ntp_no_concepts": none / targets}

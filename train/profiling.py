@@ -4,6 +4,8 @@ from pathlib import Path
 
 from torch.profiler import profile
 
+from ..files import writing
+
 STEPS = 3
 
 
@@ -22,6 +24,7 @@ class StepProfiler:
     def close(self) -> None:
         if self.profile is not None:
             self.profile.stop()
-            self.folder.mkdir(exist_ok=True)
-            self.profile.export_chrome_trace(str(self.folder / f"step-{self.first_step}.json.gz"))
+            with writing(self.folder):
+                self.folder.mkdir(exist_ok=True)
+                self.profile.export_chrome_trace(str(self.folder / f"step-{self.first_step}.json.gz"))
             self.profile = None

@@ -1,9 +1,8 @@
-"""The parts of a run, built from its origin, and what they do at one step."""
+"""The parts of a run, and what they do at one step."""
 
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,26 +10,29 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from ..data.corpus import Batch
+from ..data.manifest import digest
+from ..data.tokenizer import Tokenizer
+from ..files import write_whole
 from ..kernels.attention import attention_backend
 from ..kernels.check import Sizes, check_kernels
 from ..kernels.routes.ops import route_backend
 from ..model.config import ModelConfig
+from ..model.manifest import Manifest
 from ..model.snapshot import OPTIMIZER, WEIGHTS
-from .attention_stats import attention_stats
-from .change import Change
-from .checkpoint import Checkpointer
-from .config import is_due
-from .folder import RunFolder, write_whole
-from .hardware import keep_freed_memory, peak_flops
+from .checkpoint import Checkpointer, set_aside
+from .config import described, is_due
+from .folder import FORMAT_VERSION, RunFolder
+from .hardware import describe_job, keep_freed_memory, peak_flops
 from .optimizer import Optimizer
-from .origin import Origin
-from .passes import HeldOut, Split, accumulate_gradients, longest_first, micro_batch_rows, split, trimmed
+from .passes import Split, accumulate_gradients, longest_first, micro_batch_rows, split, trimmed
 from .ranks import Ranks
 from .reporting import say
 from .schedule import rate_factor
 from .sharding import compute_dtype, fill_shards, prepare
-from .task import task_of
+from .start import Start
+from .tasks.task import Measurement
 from .tuning import settle
+from .validation import Validator
 
 
 def kernel_sizes(model: ModelConfig) -> Sizes:
@@ -51,13 +53,13 @@ def kernel_sizes(model: ModelConfig) -> Sizes:
 
 
 class Trainer:
-    def __init__(self, origin: Origin, folder: RunFolder, ranks: Ranks) -> None:
-        self.recipe, self.corpus, self.ranks = origin.recipe, origin.corpus, ranks
-        self.step, self.seconds = origin.step, origin.seconds
-        self.saved_step = origin.step
-        recipe = self.recipe
-        stored = origin.optimizer.manifest if origin.resumed and origin.optimizer else None
-        self.config = config = settle(recipe, ranks, stored)
+    def __init__(self, start: Start, folder: RunFolder, ranks: Ranks) -> None:
+        self.recipe, self.task, self.dataset, self.ranks = start.recipe, start.task, start.dataset, ranks
+        self.step, self.tokens, self.seconds = start.step, start.tokens, start.seconds
+        self.saved_step, self.logged = self.step, (self.tokens, self.seconds)
+        self.history = start.history.on(describe_job(ranks.device, ranks.world))
+        recipe, task = self.recipe, self.task
+        self.config = config = settle(recipe, ranks, start.resumed.manifest if start.resumed else None)
         self.dtype = compute_dtype(config, ranks.device)
         if ranks.device.type == "cpu":
             keep_freed_memory()
@@ -65,47 +67,49 @@ class Trainer:
             with ranks.together():
                 check_kernels(kernel_sizes(recipe.model), ranks.device, self.dtype)
 
-        self.task, self.base = task_of(recipe), origin.base
-        self.model: Any = self.task.model
-        self.objective, self.flops_per_token = self.task.objective, self.task.flops_per_token
+        self.model: Any = task.model
+        self.objective = task.objective
         prepare(self.model, ranks, config)
         self.optimizer = Optimizer(self.model, recipe.optim, ranks, self.dtype)
         with ranks.together():
-            trained = origin.weights if origin.resumed else self.task.first_values(origin.weights)
-            fill_shards(iter(self.optimizer.parameters.items()), trained.rows, ranks)
-            if origin.base_weights is not None:
+            fill_shards(iter(self.optimizer.parameters.items()), start.weights.rows, ranks)
+            if task.frozen_values is not None:
                 frozen = (each for each in self.model.named_parameters() if not each[1].requires_grad)
-                fill_shards(frozen, self.task.first_values(origin.base_weights).rows, ranks)
-            if origin.optimizer is not None:
-                fill_shards(self.optimizer.tensors(), partial(origin.optimizer.rows, kind=OPTIMIZER), ranks)
-                self.optimizer.restore_scalars(origin.optimizer.manifest["optimizer"])
-            is_file = origin.tokenizer is not None and Path(origin.tokenizer).is_file()
-            tokenizer_file = Path(str(origin.tokenizer)).read_bytes() if is_file and ranks.is_leader else None
-        self.tokenizer_name = None if is_file else origin.tokenizer
-        self.checkpoints = Checkpointer(folder, recipe.checkpoint, ranks, tokenizer_file)
+                fill_shards(frozen, task.frozen_values.rows, ranks)
+                task.frozen_values = None  # and with them the files that they have open
+            if start.optimizer is not None:
+                fill_shards(self.optimizer.tensors(), partial(start.optimizer.rows, kind=OPTIMIZER), ranks)
+                self.optimizer.restore_scalars(start.optimizer.manifest.optimizer)
+        tokenizer = start.tokenizer
+        self.tokenizer_name = tokenizer if isinstance(tokenizer, str) else None
+        files = tokenizer.files() if isinstance(tokenizer, Tokenizer) and ranks.is_leader else {}
+        self.checkpoints = Checkpointer(folder, recipe.checkpoint, ranks, files)
 
-        self.held_out = HeldOut(self.corpus, self.objective, config, ranks)
-        self.change = None
-        if origin.before is not None:
-            general = origin.general and {"general": HeldOut(origin.general, self.objective, config, ranks)}
-            self.change = Change({"val": self.held_out, **(general or {})}, origin.before)
-            if not origin.resumed:
-                self.change.start(self.model)
-        self.logged = self.step, self._tokens()
+        validator_of = partial(Validator, objective=self.objective, config=config, ranks=ranks)
+        self.held_out = validator_of(self.dataset)
+        task.begin(self.held_out, validator_of, say if ranks.is_leader else lambda _: None)
         self.peak_flops = ranks.total(peak_flops(ranks.device, self.dtype))[0]
 
-    def announce(self, folder: RunFolder, resumed: bool) -> None:
+    def announce(self, folder: RunFolder, start: Start) -> None:
         """For the first rank, once nothing can refuse the run any more."""
         recipe, ranks = self.recipe, self.ranks
         parameters = sum(each.numel() for each in self.model.parameters())
         trained = sum(each.numel() for each in self.optimizer.parameters.values())
         size = f"{parameters:,} parameters" + (f", {trained:,} of them trained" if trained < parameters else "")
+        folder.lock.sign()
+        for path in start.damaged:
+            say(f"{path} was moved to {set_aside(path)}.")
         write_whole(folder.recipe, recipe.to_yaml())
-        folder.forget_after(self.step if resumed else 0)
+        folder.keep_remote_facts(self.dataset.remote_facts)
+        folder.forget_after(self.step if start.resumed else 0)
         folder.describe(
+            version=FORMAT_VERSION,
             parameters=parameters,
-            flops_per_token=self.flops_per_token,
-            held_out=self.corpus.held_out_identity(),
+            flops_per_token=self.task.flops_per_token,
+            held_out=self.held_out.identity,
+            data=digest(self.dataset.identity() | {"run.seed": ""}),
+            history=asdict(self.history),
+            failure=None,
         )
         layout = f"{ranks.replicas} x {ranks.shards}" if ranks.replicas > 1 else str(ranks.world)
         passes, rows = micro_batch_rows(self.config, ranks.world)
@@ -114,12 +118,19 @@ class Trainer:
             f"{ranks.device.type} rank(s) in {str(self.dtype).removeprefix('torch.')}; {passes} micro-batch(es) of "
             f"{rows}; {self._backends()}"
         )
-        for line in self.corpus.summary(recipe.data_position(recipe.train.steps) + recipe.train.batch_size):
+        for line in self.dataset.summary(recipe.data_position(recipe.train.steps) + recipe.train.batch_size):
             say(line)
-        for name in self.change.incomparable() if self.change else []:
-            say(f"The `{name}` held-out set is not the one that the base was measured on, so it will show no change.")
-        if resumed:
+        idle = {} if start.resumed else recipe.idle_keys()
+        for key in recipe.settings():
+            if (reasons := [idle[each] for each in idle if key.startswith(each)]) and recipe.is_typed(key):
+                say(f"{key} has no effect, as {reasons[0]}.")
+        if start.resumed:
             say(f"Resuming from step {self.step}.")
+        changes = {each.key: (each.before, each.after) for each in self.history.changes if each.step == self.step}
+        for line in described(changes):
+            say(f"From here on: {line}.")
+        if (rewarm := self.history.rewarm) and rewarm.step == self.step:
+            say(f"The learning rate climbs back to its new schedule over {rewarm.steps:,} steps.")
 
     def _backends(self) -> str:
         model, device = self.recipe.model, self.ranks.device
@@ -134,71 +145,57 @@ class Trainer:
     def train_on(self, parts: Split, before_last: Callable[[], None]) -> dict[str, Tensor]:
         """Takes the next step. Its measurements stay on the device, and nothing here waits for them."""
         self.step += 1
+        self.tokens += self.dataset.tokens_in(self.recipe.data_position(self.step), self.config.batch_size)
         loss, terms = accumulate_gradients(self.model, self.objective, parts, self.config, self.ranks, before_last)
-        norm = self.optimizer.step(rate_factor(self.recipe, self.step), loss)
+        norm = self.optimizer.step(rate_factor(self.recipe, self.step, self.history.rewarm), loss)
         self.sample = parts.micro_batches[0].split(1)[0]
         named = {f"loss/{name}": term for name, term in zip(self.objective.names, terms, strict=True)}
         return {"loss/total": loss, **named, "grad_norm": norm, "skipped_steps": self.optimizer.guard.skipped}
 
-    def _tokens(self) -> int:
-        recipe = self.recipe
-        if not (recipe.data.pairs and self.step):
-            return self.step * recipe.tokens_a_step
-        return sum(self.corpus.tokens_by_source(recipe.data_position(self.step) + recipe.train.batch_size).values())
-
-    def progress(self, tokens_per_s: float) -> dict[str, Any]:
-        """The speed given is that of whole rows since the last call. The one reported leaves padding out."""
-        recipe, (step, tokens) = self.recipe, self.logged
-        self.logged = self.step, self._tokens()
-        tokens_per_s *= (self.logged[1] - tokens) / ((self.step - step) * recipe.tokens_a_step)
+    def progress(self) -> dict[str, Any]:
+        """The speed is that since the last call."""
+        recipe, (tokens, seconds) = self.recipe, self.logged
+        self.logged = self.tokens, self.seconds
+        tokens_per_s = (self.tokens - tokens) / (self.seconds - seconds)
         row = {
             "step": self.step,
-            "tokens": self.logged[1],
-            "lr": recipe.optim.lr * rate_factor(recipe, self.step),
+            "tokens": self.tokens,
+            "lr": recipe.optim.lr * rate_factor(recipe, self.step, self.history.rewarm),
             "tokens_per_s": tokens_per_s,
-            "mfu": tokens_per_s * self.flops_per_token / self.peak_flops,
+            "mfu": tokens_per_s * self.task.flops_per_token / self.peak_flops,
             "seconds": self.seconds,
         }
-        if len(self.corpus.source_names) > 1:
-            read = self.corpus.tokens_by_source(recipe.data_position(self.step) + recipe.train.batch_size)
+        if len(self.dataset.source_names) > 1:
+            read = self.dataset.tokens_by_source(recipe.data_position(self.step) + recipe.train.batch_size)
             row |= {f"tokens/{name}": tokens for name, tokens in read.items()}
         if self.ranks.device.type == "cuda":
             row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         return row
 
-    def inspections(self) -> list[Callable[[], dict[str, float]]]:
-        """The slower measurements that are due at this step."""
-        log, is_last = self.recipe.log, self.step == self.recipe.train.steps
-        due: list[Callable[[], dict[str, float]]] = []
-        validates = is_last or is_due(self.step, log.validate_every)
-        if validates and self.change is not None:
-            due.append(partial(self.change.measure, self.model))
-        elif validates and self.held_out.windows:
-            due.append(lambda: {f"val/{name}": value for name, value in self.held_out.losses(self.model).items()})
-        if not self.task.inspected:
-            return due
-        has_donors = self.held_out.windows > 1 and not self.recipe.data.pairs  # a padded row has no concepts to lend
-        if has_donors and (is_last or is_due(self.step, log.probe_every)):
-            due.append(partial(self.held_out.probes, self.model))
-        if is_due(self.step, log.attention_every):
-            due.append(partial(attention_stats, self.model, self.objective, self.sample, self.ranks.device))
-        return due
+    def measurements(self) -> list[Measurement]:
+        """The slower ones that are due at this step."""
+        validates = self.step == self.recipe.train.steps or is_due(self.step, self.recipe.log.validate_every)
+        return [*[self.task.validate] * validates, *self.task.inspections(self.step, self.sample)]
 
     def save(self) -> None:
         """Starts to save the present step, unless it is saved already."""
         if self.step == self.saved_step:
             return
-        facts = {
-            "recipe": self.recipe.sections(),
-            "tokenizer": self.tokenizer_name,
-            "data": self.corpus.identity(),
-            "position": self.recipe.data_position(self.step),
-            "seconds": self.seconds,
-            "precision": {self.ranks.device.type: self.config.precision},
-            "optimizer": self.optimizer.scalars(),
-            **({"base": asdict(self.base)} if self.base else {}),
-            **({"before": asdict(self.change.before)} if self.change else {}),
-        }
+        manifest = Manifest(
+            step=self.step,
+            shards=self.ranks.shards,
+            recipe=self.recipe.sections(),
+            data=self.dataset.identity(),
+            position=self.recipe.data_position(self.step),
+            seconds=self.seconds,
+            optimizer=self.optimizer.scalars(),
+            tokenizer=self.tokenizer_name,
+            precision={self.ranks.device.type: self.config.precision},
+            tokens=self.tokens,
+            flops_per_token=self.task.flops_per_token,
+            held_out=self.held_out.identity,
+            history=self.history,
+        )
         parts = {WEIGHTS: self.optimizer.parameters.items(), OPTIMIZER: self.optimizer.tensors()}
-        self.checkpoints.save(self.step, parts, facts)
+        self.checkpoints.save(self.task.add_to(manifest), parts)
         self.saved_step = self.step

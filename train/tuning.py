@@ -2,12 +2,12 @@
 
 import shutil
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from ..kernels.native import compiler
 from ..model.loading import placement
+from ..model.manifest import Manifest
 from ..settings import require
 from .config import TrainConfig, TrainRecipe
 from .hardware import cpu_has_bf16
@@ -20,15 +20,12 @@ CPU_BF16_WIDTH = 256
 CPU_MICRO_BATCH_TOKENS = 4096
 
 
-def precision_for(recipe: TrainRecipe, device: torch.device, stored: dict[str, Any] | None = None) -> str:
+def precision_for(recipe: TrainRecipe, device: torch.device, stored: Manifest | None = None) -> str:
     """`stored` is the manifest of a resumed run, which goes on as it began while it stays on that kind of device."""
     if recipe.train.precision != "auto":
         return recipe.train.precision
-    if stored is not None:
-        # Where none was recorded, `auto` meant float32 on a CPU.
-        began = stored.get("precision", {"cpu": "float32"})
-        if device.type in began:
-            return began[device.type]
+    if stored is not None and device.type in stored.precision:
+        return stored.precision[device.type]
     if device.type == "cpu":
         return "bf16" if cpu_has_bf16() and recipe.model.width >= CPU_BF16_WIDTH else "float32"
     return "bf16" if placement(device, None)[1] == torch.bfloat16 else "float32"
@@ -41,7 +38,7 @@ def _micro_batch_size(recipe: TrainRecipe, ranks: Ranks) -> int:
     return best_micro_batch(Layout(recipe, ranks.world), usable_bytes(smallest))
 
 
-def settle(recipe: TrainRecipe, ranks: Ranks, stored: dict[str, Any] | None = None) -> TrainConfig:
+def settle(recipe: TrainRecipe, ranks: Ranks, stored: Manifest | None = None) -> TrainConfig:
     """The recipe's train section with no `auto` left in it, the same on all ranks."""
     config = replace(recipe.train, precision=ranks.from_leader(lambda: precision_for(recipe, ranks.device, stored)))
     with ranks.together():

@@ -1,5 +1,6 @@
 """A run's rows in W&B. It is a copy of metrics.jsonl, so trouble with it never ends a run that has begun."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,6 +14,7 @@ from .folder import RunFolder
 
 class WandbLog:
     def __init__(self, recipe: TrainRecipe, folder: RunFolder, step: int, say: Callable[[str], None]) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # which would go to a third party
         wandb = needed("wandb")
         self.say, self.teardown, about = say, wandb.teardown, folder.about()
         self.run: Any = None

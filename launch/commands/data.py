@@ -27,7 +27,7 @@ def data(
     Example: ncp data runs/mine/recipe.yaml --step 1200
     """
     from ...data.pairs import Pairs
-    from ...train.origin import data_of
+    from ...train.datasets import dataset_of
     from ..recipe import load_recipe
 
     if row and step is None:
@@ -39,9 +39,10 @@ def data(
     if row and max(row) >= batch_size:
         raise InputError(f"--row {max(row)} is past the end of the batch, whose last row is {batch_size - 1}")
 
-    corpus = data_of(loaded)
+    corpus = dataset_of(loaded)
     if step is None:
-        print(f"{steps:,} steps of {batch_size:,} windows; tokenizer: {corpus.tokenizer or 'not named'}")
+        tokenizer = corpus.tokenizer.name if isinstance(corpus, Pairs) else corpus.tokenizer
+        print(f"{steps:,} steps of {batch_size:,} windows; tokenizer: {tokenizer or 'not named'}")
         print(*corpus.summary(loaded.data_position(steps) + batch_size), sep="\n")
     elif isinstance(corpus, Pairs):
         _show_pairs(corpus, loaded.data_position(step), row or list(range(batch_size)), None if row else tokens)
@@ -51,7 +52,7 @@ def data(
 
 
 def _show_rows(corpus: "Corpus", position: int, rows: list[int], shown: int) -> None:
-    from ...data.tokenizer import load_tokenizer
+    from ...data.tokenizer_files import load_tokenizer
 
     tokenizer = load_tokenizer(corpus.tokenizer) if corpus.tokenizer else None
     windows = [corpus.window(position + row) for row in rows]
@@ -62,17 +63,14 @@ def _show_rows(corpus: "Corpus", position: int, rows: list[int], shown: int) -> 
             f"token {window.start:,}  distinct ids {len(set(ids)) / len(ids):.0%}"
         )
         start = ids[:shown]
-        text = tokenizer.decode(start, skip_special_tokens=False) if tokenizer else " ".join(map(str, start))
+        text = tokenizer.decode(start) if tokenizer else " ".join(map(str, start))
         print(f"{indent(harmless(text), '    ')}{' ...' if shown < len(ids) else ''}\n")
 
 
 def _show_pairs(pairs: "Pairs", position: int, rows: list[int], shown: int | None) -> None:
-    from ...data.tokenizer import load_tokenizer
-
-    tokenizer = load_tokenizer(pairs.tokenizer)
     for row in rows:
-        source, (ids, cut) = pairs.pair(position + row)
+        source, (ids, cut, _) = pairs.pair(position + row)
         print(f"row {row}  source {pairs.source_names[source]}  {len(ids):,} tokens")
-        for name, part in ("prompt", ids[:cut]), ("response", ids[cut:]):
-            text = tokenizer.decode(part[:shown].tolist(), skip_special_tokens=False)
+        for name, part, previous in ("prompt", ids[:cut], None), ("response", ids[cut:], int(ids[cut - 1])):
+            text = pairs.tokenizer.decode(part[:shown].tolist(), previous)
             print(f"    {name}: {text!r}{' ...' if shown and shown < len(part) else ''}")

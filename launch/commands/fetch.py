@@ -66,11 +66,10 @@ def _fetch_model(name: str) -> None:
 
 
 def _fetch_tokenizer(name: str | None) -> None:
-    from ...data.tokenizer import find_eos_id, id_count, is_hub_name, load_tokenizer
+    from ...data.tokenizer_files import is_hub_name, load_tokenizer
 
     if name and is_hub_name(name):
-        find_eos_id(name, tokenizer := load_tokenizer(name))
-        print(f"tokenizer {name}: {id_count(tokenizer):,} ids")
+        print(f"tokenizer {name}: {load_tokenizer(name).size:,} ids")
 
 
 def _fetch_for_adaptation(recipe: "Recipe") -> None:
@@ -89,6 +88,7 @@ def _fetch_shards(recipe: "Recipe", folder: Path | None) -> None:
     from rich.progress import Progress
 
     from ...data.mirror import Mirror
+    from ..recipe import resolved_yaml
 
     mirror = Mirror(recipe.data, recipe.adapt.general)
     total = sum(mirror.sizes.values())
@@ -107,5 +107,5 @@ def _fetch_shards(recipe: "Recipe", folder: Path | None) -> None:
             progress.advance(bar, size)
     data, general = mirror.local_configs(folder)
     local = replace(recipe, data=data, adapt=replace(recipe.adapt, general=general))
-    file.write_text(HEADER + local.to_yaml(), encoding="utf-8")
+    file.write_text(HEADER + resolved_yaml(local), encoding="utf-8")
     print(f"shards: {amount}, in {folder}. Train on them with the recipe {file}")

@@ -32,13 +32,14 @@ def plan(
     from ...errors import InputError
     from ...model.loading import open_model
     from ...train.memory import GIB
+    from ...train.tasks import task_class
     from ..recipe import load_recipe
 
     loaded = load_recipe(recipe, overrides or [])
     if loaded.has_base and loaded.adapt.method != "full":
         print("This is the plan for training all of the model; the recipe freezes most of it.", file=sys.stderr)
     if (source := loaded.train.init_from) and Path(source).exists():
-        loaded.model = open_model(source).config
+        loaded.model = task_class(loaded).architecture(loaded, open_model(source))
     elif source:
         print(f"{source} is not a folder here, so this is for the recipe's own model section.", file=sys.stderr)
     if loaded.model.vocab_size is None:

@@ -31,15 +31,18 @@ def sweep(
     for run in runs:
         if not dry_run or sweep_jobs.saved_step(run):
             sweep_jobs.refuse_changed(run, planner.shards(run.recipe))
-    print(sweep_jobs.plan_table(runs, [planner.vocab_size(run.recipe) for run in runs]).text(), flush=True)
+    print(sweep_jobs.plan_table(runs, [planner.architecture(run.recipe) for run in runs]).text(), flush=True)
     if dry_run:
         return
 
     add_to_index(planner.folder, [run.entry for run in runs])
-    left, folder = [run for run in runs if not sweep_jobs.is_finished(run)], shlex.quote(str(planner.folder))
+    left, folder = [run for run in runs if not sweep_jobs.has_ended(run)], shlex.quote(str(planner.folder))
     if slurm:
         sweep_jobs.submit_all(left)
     elif left := sweep_jobs.run_here(left, jobs):
         print(f"{len(left)} of {len(runs)} runs are unfinished; the same command resumes them.")
+        raise typer.Exit(1)
+    if diverged := [run.entry.folder for run in runs if sweep_jobs.has_diverged(run)]:
+        print(f"Diverged, and not run again: {', '.join(diverged)}. For the others: ncp compare {folder}")
         raise typer.Exit(1)
     print(f"{'When the jobs have finished' if left else 'All runs are finished'}: ncp compare {folder}")

@@ -107,6 +107,8 @@ def tokenize(
         f"{manifest.tokens(held_out=True):,} held-out tokens from {manifest.documents:,} documents, "
         f"{manifest.vocab_size:,} ids as {manifest.dtype}" + (f"; skipped {bad:,} bad records" if bad else "")
     )
+    if unknown := manifest.unknown_tokens:
+        print(f"{unknown:,} tokens are the tokenizer's unknown token: it cannot write all of this text.")
 
 
 def _say(message: str) -> None:

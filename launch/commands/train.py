@@ -1,8 +1,12 @@
 from .arguments import Overrides, RecipeName
 
+LOCAL_KEYS = ("launch.nproc=", "launch.cpu_nproc=")
+
 
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train a model, on every GPU of this machine. Ctrl-C saves and stops; the same command resumes.
+
+    Given a run folder, it resumes that run with its own recipe.
 
     Example: ncp train tiny data.paths=shards/mine run.dir=runs/first
     """
@@ -10,6 +14,9 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     from ..recipe import load_recipe
 
     loaded = load_recipe(recipe, overrides or [])
+    for_slurm = [text for text in overrides or [] if text.startswith("launch.") and not text.startswith(LOCAL_KEYS)]
+    if for_slurm and not is_worker():
+        print(f"{' '.join(for_slurm)}: only ncp submit uses this, and ncp train runs on this machine alone.")
     if loaded.adapt.method is not None:
         from ..adaptation import check_benchmarks, report_adaptation
 

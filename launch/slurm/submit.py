@@ -7,14 +7,18 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Collection
+from contextlib import suppress
 from copy import deepcopy
 from itertools import count
 from pathlib import Path
 
 from ...errors import InputError
+from ...model.snapshot import Damaged, Snapshot, checkpoints_in
 from ...settings import require
 from ...train.folder import RunFolder
+from ...train.resuming import refuse_changes, resumed_recipe
 from ..config import Recipe
+from ..recipe import resolved_yaml
 from .directives import LOG, directives
 from .options import Options, overruled_variables, parse
 from .script import SCRIPT, script
@@ -104,13 +108,15 @@ def submit(recipe: Recipe, dry_run: bool = False, check: bool = False) -> str:
     require(data.paths or data.sources or data.mix or data.pairs, "the recipe names no shards: set data.paths")
     run = RunFolder(str(recipe.run.dir))
     run.check_is_ours()
+    if not check:
+        refuse_before_queuing(recipe, run)
     if check:
         recipe = deepcopy(recipe)
         recipe.run.dir, recipe.train.stop_at, recipe.log.wandb_project = str(job / "run"), None, None
     try:
         job.mkdir(parents=True)
         (job / SCRIPT).write_text(text, encoding="utf-8")
-        (job / "recipe.yaml").write_text(recipe.to_yaml(), encoding="utf-8")
+        (job / "recipe.yaml").write_text(resolved_yaml(recipe, with_typed=True), encoding="utf-8")
         _copy_code(PACKAGE, job / "ncp")
         for log in filter(None, map(options.get, ["--output", "--error"])):
             # Without the folder of its log, a job fails and says nothing.
@@ -127,3 +133,11 @@ def submit(recipe: Recipe, dry_run: bool = False, check: bool = False) -> str:
         if not any(job.parent.iterdir()):
             job.parent.rmdir()
         raise
+
+
+def refuse_before_queuing(recipe: Recipe, run: RunFolder) -> None:
+    """What the job would refuse to resume, without the wait."""
+    if saved := checkpoints_in(run.checkpoints):
+        with suppress(Damaged):  # the job will go back to an earlier one
+            stored = Snapshot(saved[max(saved)])
+            refuse_changes(resumed_recipe(recipe, stored), stored)

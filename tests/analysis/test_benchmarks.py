@@ -240,3 +240,21 @@ def test_a_faulty_suite_is_refused(model, tmp_path, row, cause):
     write_task(tmp_path, "pick")
     with pytest.raises(InputError, match=cause):
         run_benchmarks(model, [write_suite(tmp_path / "suite.yaml", row=row)])
+
+
+def test_the_metric_library_reports_nothing_and_follows_the_offline_switch(tmp_path, monkeypatch):
+    import evaluate
+    from huggingface_hub import constants
+
+    from ncp.analysis.task_loading import choose, load_tasks
+
+    monkeypatch.setattr(evaluate.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
+    monkeypatch.setattr(evaluate.config, "HF_EVALUATE_OFFLINE", False)
+    reported, chosen = [], choose([], [write_task(tmp_path, "pick")]).benchmarks
+    monkeypatch.setattr(evaluate.loading, "head_hf_s3", lambda *arguments, **_: reported.append(arguments))
+    load_tasks(chosen)
+    evaluate.loading.increase_load_count("code_eval", "metric")
+    assert not reported and not evaluate.config.HF_EVALUATE_OFFLINE
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    load_tasks(chosen)
+    assert evaluate.config.HF_EVALUATE_OFFLINE

@@ -42,7 +42,7 @@ def test_each_held_out_span_is_under_its_nearest_code(trained, shown):
     with torch.no_grad():
         parts = loaded.model(windows).concepts.pooled.flatten(0, 1)[:, 10:]
         nearest = torch.cdist(parts, loaded.model.concepts.codebooks[1]).argmin(1).tolist()
-    spans = loaded.tokenizer.decode_batch(windows.reshape(-1, 4).tolist(), skip_special_tokens=False)
+    spans = loaded.tokenizer.backend.decode_batch(windows.reshape(-1, 4).tolist(), skip_special_tokens=False)
 
     result = shown(trained, segment=1, top=99, examples=99)
     found = [(code["code"], each["span"]) for code in result["codes"] for each in code["examples"]]

@@ -38,7 +38,7 @@ def write_documents(path, texts):
 def test_the_loss_on_shards_is_the_plain_definition(model, tmp_path, batch_tokens):
     texts = [TEXT, "日本語のテキスト" * 3, TEXT[:41]]
     tokenizer, network = small_tokenizer(), load_model(model)
-    ids = torch.tensor([token for text in texts for token in (*tokenizer.encode(text).ids, 0)])
+    ids = torch.tensor([token for text in texts for token in (*tokenizer.encode(text), 0)])
     ids.numpy().astype("<u2").tofile(tmp_path / "raw.npy")
     windows = [each for each in ids.split(CONTEXT) if len(each) > 1]
     losses = [
@@ -49,7 +49,7 @@ def test_the_loss_on_shards_is_the_plain_definition(model, tmp_path, batch_token
     nats, targets = torch.cat(losses), torch.cat([each[1:] for each in windows])
     assert (found["tokens"], found["loss"]) == (len(nats), pytest.approx(float(nats.mean())))
     assert found["perplexity"] == pytest.approx(float(nats.mean().exp()), rel=1e-5)
-    given = sum(len(tokenizer.id_to_token(token)) for token in ids[::CONTEXT].tolist() if token)
+    given = sum(len(tokenizer.backend.id_to_token(token)) for token in ids[::CONTEXT].tolist() if token)
     assert found["bytes"] == len("".join(texts).encode()) - given
     assert found["bits_per_byte"] == pytest.approx(float(nats[targets != 0].sum()) / math.log(2) / found["bytes"])
     assert found["probes"]["probe/ntp"] == pytest.approx(found["loss"])
@@ -74,7 +74,7 @@ def test_bits_per_byte_on_text_are_lm_evals(model, tmp_path):
     texts = [each["target"] for each in row["samples"]]
     found = measured(model, "--text", write_documents(tmp_path / "text.jsonl", [*texts, " "]))
     assert found["bits_per_byte"] == pytest.approx(row["score"], rel=1e-5)
-    assert found["tokens"] == sum(len(small_tokenizer().encode(each).ids) for each in texts) > 9 * CONTEXT
+    assert found["tokens"] == sum(len(small_tokenizer().encode(each)) for each in texts) > 9 * CONTEXT
 
 
 def test_a_text_shorter_than_a_chunk_has_a_loss_and_no_forecast(model, tmp_path):

@@ -6,7 +6,7 @@ from data_server import FaultyServer
 from typer.testing import CliRunner
 
 from ncp.data import retry, storage
-from ncp.data.tokenizer import save_tokenizer, train_tokenizer
+from ncp.data.tokenizer_training import train_tokenizer
 from ncp.launch.commands.tokenize import tokenize
 
 
@@ -20,7 +20,7 @@ def texts():
 @pytest.fixture(scope="session")
 def tokenizer_file(tmp_path_factory, texts):
     folder = tmp_path_factory.mktemp("tokenizer")
-    save_tokenizer(train_tokenizer(texts, 500), 0, folder)
+    train_tokenizer(texts, 500).save(folder)
     return folder / "tokenizer.json"
 
 

@@ -199,7 +199,7 @@ def test_a_held_out_shard_that_is_trained_on_is_refused_under_any_name(two_sourc
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"weights": {"wbe": 1, "code": 1}}, "data.weights.wbe names no source; the nearest is web"),
+        ({"weights": {"wbe": 1, "code": 1}}, "data.weights.wbe names none of code, web"),
         ({"weights": {"web": 1}}, "lacks code"),
         ({"weights": {"web": -1, "code": 1}}, "data.weights.web must be"),
         ({"weights": {"web": float("nan"), "code": 1}}, "data.weights.web must be"),

@@ -12,7 +12,6 @@ import pytest
 from ncp.data import pair_reading
 from ncp.data.config import DataConfig, HeldOutConfig, PairsConfig
 from ncp.data.pairs import Pairs
-from ncp.data.tokenizer import load_tokenizer
 from ncp.errors import InputError
 
 ROWS = [
@@ -37,7 +36,7 @@ def pairs_of(tokenizer_file):
 
 
 def texts_of(pairs, batch):
-    decode = load_tokenizer(pairs.tokenizer).decode
+    decode = pairs.tokenizer.backend.decode
     spans = zip(batch.tokens.tolist(), batch.responses.tolist(), strict=True)
     return [(decode(ids[:start], False), decode(ids[start:end], False)) for ids, (start, end) in spans]
 
@@ -100,7 +99,7 @@ def test_what_is_cut_or_left_out_is_counted(pairs_of, tmp_path):
     rows = [("", "a"), ("b", "zq" * 20), ("zq" * 20, "c"), ("d", None), ("e", " ")]
     pairs = pairs_of(write(tmp_path / "a.jsonl", [{"prompt": a, "response": b} for a, b in rows]), seq_len=9)
     assert sorted(first(pairs, 2)) == [("<|endoftext|>", "a<|endoftext|>"), ("b", "zq" * 4)]
-    assert set(pairs.summary(2)[1:-1]) == {
+    assert {line.partition(" (the first")[0] for line in pairs.summary(2)[1:-1]} == {
         "  1 cut at data.seq_len",
         "  1 left out, as the prompt fills data.seq_len",
         "  2 left out, as the response is empty",
@@ -122,7 +121,7 @@ def test_sources_are_mixed_by_weight(tokenizer_file, tmp_path):
         ('{"prompt": "a", "response": "b"}\n{"prompt"', {}, "line 2: not one JSON object"),
         ('{"prompt": "a", "response": {"value": "b"}}', {}, r"name a part, as in \{response.value\}"),
         ('{"prompt": "\\ud800", "response": "b"}', {}, "line 1: not UTF-8"),
-        ("", {}, "gives no pairs: it has no rows"),
+        ("", {}, r"gives no pairs: 1 file\(s\) without rows \(the first is .*a\.jsonl"),
         ('{"prompt": "a", "response": "b"}', {"windows": 4}, "too few distinct prompts"),
         ("", {"prompt": "question"}, "is the same for every row"),
         ("", {"prompt": "{question"}, "is not a template"),

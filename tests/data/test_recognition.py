@@ -13,7 +13,7 @@ from tokenizers import pre_tokenizers
 from ncp.data import sources, thinning
 from ncp.data.documents import Selection, find_inputs
 from ncp.data.stream import DocumentStream
-from ncp.data.tokenizer import train_tokenizer
+from ncp.data.tokenizer_training import train_tokenizer
 from ncp.errors import InputError
 
 TEXTS = [f"Document number {number}." for number in range(20)]
@@ -129,7 +129,7 @@ def sample_of(*paths):
 def test_ordinary_text_is_not_thinned(tmp_path, texts):
     texts = [*texts, " ".join(texts)]
     sample = sample_of(write_lines(tmp_path / "a.jsonl", texts))
-    assert train_tokenizer(sample, 600).to_str() == train_tokenizer(texts, 600).to_str()
+    assert train_tokenizer(sample, 600).definition == train_tokenizer(texts, 600).definition
 
 
 @pytest.mark.parametrize("first", [0x4E00, 0x1F400, ord("a")])

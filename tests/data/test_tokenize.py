@@ -10,7 +10,7 @@ from data_shards import as_sorted_rows, corpus_of, cut, documents_in, first_wind
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from ncp.data import encoding, tokenizing
-from ncp.data.tokenizer import find_eos_id, is_hub_name, load_tokenizer
+from ncp.data.tokenizer_files import is_hub_name, load_tokenizer
 from ncp.data.writer import ShardWriter, claim
 from ncp.errors import InputError
 
@@ -52,7 +52,7 @@ def test_a_trained_tokenizer_is_reproducible_and_training_needs_no_settings(inpu
     assert everything_in(first) == everything_in(second)
     corpus = corpus_of(first, vocab=None)
     assert (corpus.vocab_size, corpus.tokenizer) == (400, str(first / "tokenizer.json"))
-    assert load_tokenizer(corpus.tokenizer).id_to_token(corpus.eos_id) == "<|endoftext|>"
+    assert load_tokenizer(corpus.tokenizer).backend.id_to_token(corpus.eos_id) == "<|endoftext|>"
 
 
 def test_a_bad_record_stops_the_training_of_a_tokenizer(inputs, run_tokenize):
@@ -75,7 +75,7 @@ def test_olmo_core_reads_the_same_windows_with_dolmas_largest_ids(tmp_path, run_
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(tmp_path / "words.json"))
     source = write_lines(tmp_path / "a.jsonl", [f"w{number} w65536 w100277" for number in range(300, 400)])
-    out = run_tokenize(source, "--shard-tokens", 150, tokenizer=tmp_path / "words.json")
+    out = run_tokenize(source, "--shard-tokens", 150, "--eos", "<|endoftext|>", tokenizer=tmp_path / "words.json")
     config = olmo.NumpyFSLDatasetConfig.glob(
         f"{out}/*.npy",
         sequence_length=8,
@@ -108,11 +108,11 @@ def test_a_tokenizers_own_extras_stay_out_of_the_shards(tmp_path, run_tokenize):
 
 def test_eos_comes_from_the_config_or_the_option(tmp_path, inputs, run_tokenize, tokenizer_file):
     folder = shutil.copytree(tokenizer_file.parent, tmp_path / "model")
-    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "~"}}))
-    tokenizer = load_tokenizer(str(folder))
-    assert find_eos_id(str(folder), tokenizer) == tokenizer.token_to_id("~")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "þ"}}))
+    tokenizer = load_tokenizer(str(folder)).backend
+    assert load_tokenizer(str(folder)).eos_id == tokenizer.token_to_id("þ")
     out = run_tokenize(inputs, "--eos", "ÿ")
-    assert corpus_of(out).eos_id == find_eos_id(str(out), tokenizer) == tokenizer.token_to_id("ÿ")
+    assert corpus_of(out).eos_id == load_tokenizer(str(out)).eos_id == tokenizer.token_to_id("ÿ")
 
 
 def test_only_what_cannot_be_a_path_goes_to_the_hub(tmp_path, monkeypatch):
@@ -281,8 +281,8 @@ def test_training_holds_shards_to_their_manifest(inputs, run_tokenize, tokenizer
     (out / "tokenizer.json").unlink()
     refused("tokenizer.json does not exist")
     manifest = (out / "manifest.json").read_text()
-    (out / "manifest.json").write_text(manifest.replace('"version": 1', '"version": 2'))
-    refused("format version 2, newer than 1")
+    (out / "manifest.json").write_text(manifest.replace('"version": 2', '"version": 3'))
+    refused("format version 3, newer than 2")
     for damaged in (manifest[:100], "", manifest.replace("uint16", "text")):
         (out / "manifest.json").write_text(damaged)
         refused("manifest.json is damaged")

@@ -78,7 +78,8 @@ def test_the_papers_recipes_read_their_data_sets_fields_and_run_no_generated_cod
     recipe = load_recipe(f"adapt-8.9b-{name}")
     assert recipe.data.pairs and not recipe.adapt.run_code
     for source in recipe.data.pairs.values():
-        assert "".join(Template(each, "").fill(row, "") for each in (source.prompt, source.response)) == text
+        templates = Template(source.prompt, ""), Template(source.response, "")
+        assert "".join(each.fill(each.values(row, "")) for each in templates) == text
 
 
 @pytest.mark.cluster  # two new processes import the libraries

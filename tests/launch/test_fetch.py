@@ -14,7 +14,6 @@ from stored_models import TEXT, command, small_tokenizer, text_model
 
 from ncp.data import retry
 from ncp.data.corpus import Corpus
-from ncp.data.tokenizer import save_tokenizer
 from ncp.errors import InputError
 from ncp.launch.recipe import load_recipe
 from ncp.model import export_model
@@ -35,7 +34,7 @@ OFFLINE = """
 import sys, torch
 import ncp.model.hf
 from transformers import AutoModelForCausalLM
-from ncp.data.tokenizer import load_tokenizer
+from ncp.data.tokenizer_files import load_tokenizer
 from ncp.model import TextModel, load_model
 
 for name, branch in ("lab/ncp", "main"), ("lab/ncp@step7", "step7"):
@@ -43,7 +42,7 @@ for name, branch in ("lab/ncp", "main"), ("lab/ncp@step7", "step7"):
     torch.testing.assert_close(load_model(name).state_dict(), expected, atol=0, rtol=0)
     wrapped = AutoModelForCausalLM.from_pretrained("lab/ncp", revision=branch)
     torch.testing.assert_close(wrapped.network.state_dict(), expected, atol=0, rtol=0)
-assert TextModel.load("lab/ncp").tokenizer.get_vocab() == load_tokenizer("lab/words").get_vocab()
+assert TextModel.load("lab/ncp").tokenizer == load_tokenizer("lab/words")
 load_model("lab/never")
 """
 
@@ -55,7 +54,7 @@ def test_hub_models_are_fetched_once_and_then_open_offline(tmp_path):
     llama = shutil.copytree(root / "lab/ncp/main", root / "lab/llama/main")
     (llama / "config.json").write_text('{"model_type": "llama"}')
     (root / "lab/words/main").mkdir(parents=True)
-    save_tokenizer(small_tokenizer(), 0, root / "lab/words/main")
+    small_tokenizer().save(root / "lab/words/main")
     hub, environment = start_hub(root, tmp_path / "home")
 
     def python(script, **more):

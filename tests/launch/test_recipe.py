@@ -1,5 +1,4 @@
 import re
-from dataclasses import asdict
 
 import pytest
 
@@ -36,7 +35,7 @@ def test_a_bundled_recipe_loads_and_its_resolved_form_gives_the_same(name, tmp_p
 def test_a_baseline_has_equal_compute_and_is_otherwise_matched(ncp, plain):
     free = {"run", "model", *(["optim", "train"] if plain == "plain-34" else [])}  # the paper's is OLMo-3's own recipe
     ncp, plain = bundled(ncp), bundled(plain)
-    ours, theirs = flat(asdict(ncp)), flat(asdict(plain))
+    ours, theirs = flat(ncp.tree()), flat(plain.tree())
     assert {key.split(".")[0] for key in ours if ours[key] != theirs[key]} <= free
     flops = [flops_per_token(each.model, each.data.seq_len).total for each in (ncp, plain)]
     assert flops[0] == pytest.approx(flops[1], rel=0.03)
@@ -106,3 +105,42 @@ def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_recipe(str(tmp_path / "mine.yaml"))
+
+
+def test_null_unsets_a_mapping_or_one_of_its_entries(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text("data:\n  sources: {a: /a, b: /b}\n  weights: {a: 1, b: 2}\n  held_out: {windows: 3}\n")
+    data = load_recipe(path, ["data.sources=null", "data.weights={}", "data.paths=/c", "data.held_out=null"]).data
+    assert (data.sources, data.weights, data.paths, data.held_out.windows) == ({}, {}, ["/c"], 256)
+    data = load_recipe(path, ["data.sources.a=null", "data.weights.a=null"]).data
+    assert (data.sources, data.weights) == ({"b": ["/b"]}, {"b": 2})
+    assert load_recipe("adapt-8.9b-maths", ["data.pairs.gsm8k=null"]).data.pairs.keys() == {"orca-math"}
+    assert load_recipe("tiny", ["model.yarn.factor=2", "model.yarn=null"]).model.yarn is None
+
+
+@pytest.mark.parametrize("key", ["data.document_mask", "model.dropout", "train.epochs", "optim.momentum_decay"])
+def test_a_key_that_is_like_no_other_gets_no_guess(key):
+    with pytest.raises(InputError, match=f"unknown key {key}$"):
+        load_recipe("tiny", [f"{key}=1"])
+
+
+def test_each_method_of_adaptation_has_its_own_rate_unless_one_is_given():
+    def recipe(*keys):
+        return load_recipe("adapt-small", ["train.init_from=x", *keys])
+
+    assert [recipe(f"adapt.method={method}").optim.lr for method in ("vq", "full")] == [3e-2, 3e-3]
+    assert recipe("adapt.method=full", "optim.lr=1e-4").optim.lr == 1e-4
+    assert (recipe().loss.ncp, recipe().loss.vq) == (0, 0)
+
+
+@pytest.mark.parametrize("name", ["ncp-190m", "plain-190m", "ncp-1b", "plain-1b", "ncp-8.9b", "plain-32", "plain-40"])
+def test_real_sizes_skip_spikes_as_olmo_core_does(name):
+    from inspect import signature
+
+    from olmo_core.optim import SkipStepAdamW
+
+    theirs, ours = signature(SkipStepAdamW).parameters, load_recipe(name).optim
+    assert (ours.spike_sigmas, ours.spike_window) == (
+        theirs["sigma_factor"].default,
+        theirs["rolling_interval_length"].default,
+    )

@@ -10,7 +10,7 @@ import time
 
 import pytest
 import typer
-from runs import assert_same_run, overrides, run, saved_steps, write_shards
+from runs import assert_same_run, ncp, overrides, run, saved_steps, write_shards
 
 from ncp.errors import InputError
 from ncp.launch import sweep_jobs
@@ -115,3 +115,12 @@ def test_a_dry_run_and_bad_shards_write_nothing(start, tmp_path, capsys):
     with pytest.raises(InputError, match="nowhere"):
         start({"data.paths": tmp_path / "nowhere"})
     assert not (tmp_path / "out").exists()
+
+
+def test_a_run_that_diverged_is_named_and_not_run_again(shards, tmp_path):
+    (tmp_path / "rates.yaml").write_text("recipes: tiny\ngrid: {optim.lr: [1e30]}\n")
+    first, second = (
+        ncp("sweep", tmp_path / "rates.yaml", *overrides(shards, tmp_path / "runs"), check=False) for _ in "ab"
+    )
+    assert (first.returncode, second.returncode) == (1, 1) and "the run diverged" in first.stderr
+    assert "Diverged, and not run again: tiny_optim.lr-1e30_seed0" in second.stdout and "[1/1]" not in second.stdout

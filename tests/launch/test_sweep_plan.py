@@ -1,7 +1,6 @@
 """From sweep files to runs. Nothing is trained."""
 
 import re
-from dataclasses import asdict
 
 import pytest
 
@@ -11,7 +10,6 @@ from ncp.launch.recipe import BUNDLED, bundled_names, load_recipe
 from ncp.launch.sweep import Planner, read_sweep
 from ncp.launch.sweep_ladder import rung_settings
 from ncp.model.cost import flops_per_token, parameter_count
-from ncp.train.config import flat
 
 VOCAB = "model.vocab_size=1024"
 
@@ -51,7 +49,7 @@ def ladder():
     ],
 )
 def test_neighbouring_rungs_differ_in_one_thing(ladder, lower, upper, changed):
-    first, second = flat(asdict(ladder[lower])), flat(asdict(ladder[upper]))
+    first, second = ladder[lower].settings(), ladder[upper].settings()
     assert {key for key in first if first[key] != second[key]} == changed | {"run.name", "run.dir"}
 
 

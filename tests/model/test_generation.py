@@ -8,11 +8,12 @@ from models import VARIANTS, lively_model, random_tokens
 from stored_models import TEXT, command, small_tokenizer, text_model, write_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from ncp.data.tokenizer import train_tokenizer
+from ncp.data import tokenizer
+from ncp.data.tokenizer_files import refuse_other_tokenizer
+from ncp.data.tokenizer_training import train_tokenizer
 from ncp.errors import InputError
 from ncp.model import Sampling, TextModel, generate
 from ncp.model.generation import stream
-from ncp.model.text import refuse_other_tokenizer
 
 PROMPTS = [random_tokens(1, length, seed=length)[0].tolist() for length in (3, 1, 10, 4, 9)]
 
@@ -85,14 +86,17 @@ def test_impossible_sampling_is_refused(settings):
 
 
 def test_streamed_text_has_whole_characters_and_keeps_spaces():
-    text = TextModel(None, small_tokenizer(), 0, 64)
+    text = TextModel(None, small_tokenizer(), 64)
     pieces = list(text.pieces(text.encode("Señor 猫猫猫"), text.encode(" 日本語 🙂 " + TEXT)))
     assert "".join(pieces) == " 日本語 🙂 " + TEXT and "本" in pieces
     assert "".join(text.pieces([0], text.encode("a猫")[:-1])) == "a\N{REPLACEMENT CHARACTER}"
 
     words = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}, "▁one"))
     words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    assert list(TextModel(None, words, None, 64).pieces([0], [1, 0])) == [" two", " one"]
+    assert list(TextModel(None, tokenizer.Tokenizer("words", words.to_str()), 64).pieces([0], [1, 0])) == [
+        " two",
+        " one",
+    ]
 
 
 def test_the_command_prints_what_the_python_call_returns(tmp_path):
@@ -115,10 +119,10 @@ def test_a_missing_or_larger_tokenizer_is_named(tmp_path):
 
 def test_tokenizers_must_agree_on_every_ordinary_id(tmp_path):
     ours, spaced, renamed, other = (str(tmp_path / f"{number}.json") for number in range(4))
-    small_tokenizer().save(ours, pretty=False)
-    small_tokenizer().save(spaced, pretty=True)
-    Tokenizer.from_str(small_tokenizer().to_str().replace("<|endoftext|>", "<|end|>")).save(renamed)
-    train_tokenizer([TEXT[::-1]] * 4, 290).save(other)
+    small_tokenizer().backend.save(ours, pretty=False)
+    small_tokenizer().backend.save(spaced, pretty=True)
+    Tokenizer.from_str(small_tokenizer().definition.replace("<|endoftext|>", "<|end|>")).save(renamed)
+    train_tokenizer([TEXT[::-1]] * 4, 290).backend.save(other)
     for fine in ours, spaced, renamed, None:
         refuse_other_tokenizer(ours, fine)
     with pytest.raises(InputError, match="is not that of the shards"):

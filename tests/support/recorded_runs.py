@@ -1,7 +1,6 @@
 """Run folders with given curves, for comparisons whose answers are known. Nothing is trained."""
 
 import json
-from dataclasses import asdict
 
 import yaml
 
@@ -20,7 +19,7 @@ def record(folder, losses, changes=None, seed=0, seconds_a_step=1.0, validations
         "train.batch_size": 4,
         "data.seq_len": 25,
     }
-    recipe = asdict(Recipe())
+    recipe = Recipe().tree()
     for key, value in (settings | (changes or {})).items():
         section, name = key.split(".")
         recipe[section][name] = value

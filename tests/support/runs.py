@@ -50,7 +50,9 @@ def write_shards(folder, tokens=9000, seed=0):
 
 
 def overrides(shards, run_dir, changes=None):
-    settings = SMALL_RUN | {"data.paths": shards, "run.dir": run_dir} | (changes or {})
+    is_branch = "train.init_from" in (changes or {})  # which takes its parent's architecture
+    small = {key: value for key, value in SMALL_RUN.items() if not (is_branch and key.startswith("model."))}
+    settings = small | {"data.paths": shards, "run.dir": run_dir} | (changes or {})
     return [f"{key}={'null' if value is None else value}" for key, value in settings.items()]
 
 
@@ -85,7 +87,7 @@ def saved_state(run_dir, step=None):
     stored = Snapshot(saved[step or max(saved)])
     return {
         name: stored.rows(name, shape, 0, shape[0], kind)
-        for kind, shapes in stored.manifest["shapes"].items()
+        for kind, shapes in stored.manifest.shapes.items()
         for name, shape in shapes.items()
     }
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from models import PLAIN, lively_model
 from typer.testing import CliRunner
 
-from ncp.data.tokenizer import save_tokenizer, train_tokenizer
+from ncp.data.tokenizer_training import train_tokenizer
 from ncp.launch.cli import app
 from ncp.model.export import write_folder
 
@@ -24,9 +24,9 @@ def write_model(folder, model, context=64, with_tokenizer=False):
     state = model.state_dict()
     weights = SimpleNamespace(rows=lambda name, _, start, stop: state[name][start:stop])
     folder.mkdir(parents=True)
-    write_folder(folder, model.config, weights, context, 0 if with_tokenizer else None)
+    write_folder(folder, model.config, weights, context, small_tokenizer().token_ids() if with_tokenizer else {})
     if with_tokenizer:
-        save_tokenizer(small_tokenizer(), 0, folder)
+        small_tokenizer().save(folder)
     return folder
 
 

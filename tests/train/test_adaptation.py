@@ -18,8 +18,8 @@ from ncp.model import Labels, ModelConfig, export_model, load_model
 from ncp.model.block import Block
 from ncp.model.loading import context_length, open_model
 from ncp.train.adapt_config import AdaptConfig
-from ncp.train.adapting import VQ_NAMES, adaptation_flops, build_adapted, lora_rank, vq_parameters
 from ncp.train.loop import train
+from ncp.train.tasks.adaptation_methods import VQ_NAMES, adaptation_flops, build_adapted, lora_rank, vq_parameters
 from ncp.train.trainer import Trainer
 
 QUICK = {"train.steps": 3, "log.validate_every": None, "optim.lr": 0.02, "optim.warmup_steps": 0}
@@ -171,7 +171,7 @@ def test_a_step_on_pairs_has_the_losses_of_each_pair_alone(tmp_path):
 
     model, ntp, ncp, vq, tokens = load_model(folder), [], [], [], 0
     for texts in pairs:
-        prompt, response = (small_tokenizer().encode(each).ids for each in texts)
+        prompt, response = (small_tokenizer().encode(each) for each in texts)
         ids = torch.tensor([*prompt, *response, 0])
         logits, concepts, _ = model(ids[None])
         ntp += F.cross_entropy(logits[0, len(prompt) - 1 : -1], ids[len(prompt) :], reduction="none").tolist()

@@ -35,7 +35,7 @@ def digest(name):
 def test_a_checkpoint_holds_what_was_trained_and_the_digest_of_the_rest(pretrained, adapted):
     trained = {"concepts.codebooks", "concepts.heads.weight", "concepts.heads.bias"}
     assert set(saved_state(adapted)) == {name + state for name in trained for state in ("", "/mean", "/variance")}
-    assert open_model(adapted).manifest["base"]["digest"] == digest(pretrained)
+    assert open_model(adapted).manifest.base.digest == digest(pretrained)
 
 
 def test_a_run_resumes_on_an_export_of_its_base_and_on_no_other(shards, pretrained, adapted, tmp_path):
@@ -51,6 +51,7 @@ def test_a_run_outlasts_the_pruning_of_its_base(shards, pretrained, adapted, tmp
     base = shutil.copytree(pretrained, tmp_path / "base")
     adapt(shards, base, tmp_path / "run", stop_at=1)
     run(shards, base, SHORT | {"model.mtp": True, "train.steps": 3})
+    shutil.rmtree(base / "checkpoints/step-00000002")
     assert saved_steps(base) == [3]
     assert_same_run(adapt(shards, base, tmp_path / "run"), adapted)
 

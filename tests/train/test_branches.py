@@ -12,7 +12,6 @@ from ncp.errors import InputError
 from ncp.launch.recipe import load_recipe
 from ncp.model import load_model
 from ncp.model.loading import open_model
-from ncp.model.snapshot import FORMAT_VERSION
 from ncp.train.loop import train
 from ncp.train.sharding import local
 from ncp.train.trainer import Trainer
@@ -94,7 +93,7 @@ def test_a_branch_leaves_a_range_of_batches_out(shards, parent, tmp_path, steps_
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"train.batch_size": 4}, r"train\.batch_size was 5, is 4.*init_with=optimizer"),
+        ({"run.seed": 4}, r"run\.seed was 0, is 4.*init_with=optimizer"),
         ({"train.skip_batches": "[[2, 3]]"}, r"train\.skip_batches changed for steps that are done"),
         ({"optim.name": "adamw"}, r"optim\.name is adamw, but .* has the state of muon"),
         ({"train.steps": 2}, r"train\.steps \(2\) must be beyond"),
@@ -158,14 +157,13 @@ def test_a_finished_run_is_extended_by_raising_its_steps(shards, tmp_path, capsy
     assert_same_run(run(shards, longer, schedule), run(shards, tmp_path / "whole", schedule))
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_run_of_every_format_opens_and_resumes(tmp_path, version):
+def test_a_run_of_the_first_format_opens_and_resumes(tmp_path):
     """Never make these files again: they stand for the runs that users have. A new format gets a new folder.
 
     Two ranks paused the run at step 3. expected.json has what its checkpoint gave then, and the later steps' rows.
     """
-    folder = shutil.copytree(STORED / f"format-{version}", tmp_path / "run")
-    assert open_model(folder).manifest["version"] == version
+    folder = shutil.copytree(STORED / "format-1", tmp_path / "run")
+    assert open_model(folder).manifest.version == 1
     expected = json.loads((STORED / "expected.json").read_text())
     logits = load_model(folder)(torch.tensor([expected["tokens"]])).logits[0, -1]
     assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-5)

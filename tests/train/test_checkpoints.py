@@ -13,7 +13,7 @@ from jobs import wait_for
 from runs import assert_same_run, on_ranks, results, rows, run, saved_steps, small_recipe
 
 from ncp.errors import InputError
-from ncp.model.snapshot import manifest_digest
+from ncp.model.manifest import manifest_digest
 from ncp.train import checkpoint
 from ncp.train.folder import RunFolder
 from ncp.train.trainer import Trainer
@@ -30,6 +30,11 @@ def reference(shards, tmp_path_factory):
 @pytest.fixture
 def copy(reference, tmp_path):
     return shutil.copytree(reference, tmp_path / "run")
+
+
+@pytest.fixture
+def paused(shards, tmp_path):
+    return run(shards, tmp_path / "run", EVERY_OTHER | {"train.stop_at": 5})
 
 
 def after_step(monkeypatch, step, action):
@@ -62,22 +67,24 @@ def truncate(path):
         (flip_a_byte, "manifest.json"),
         (truncate, "weights-00000.safetensors"),
         (truncate, "manifest.json"),
-        (Path.unlink, "optimizer-00000.safetensors"),
+        (Path.unlink, "weights-00000.safetensors"),
     ],
 )
-def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_used(shards, reference, copy, capsys, damage, name):
-    damage(copy / NEWEST / name)
-    damaged = {path.name: path.read_bytes() for path in (copy / NEWEST).iterdir()}
-    assert_same_run(run(shards, copy, EVERY_OTHER), reference)
-    said, aside = capsys.readouterr().out, copy / "checkpoints" / "damaged-step-00000006-1"
-    assert f"Damaged checkpoint: {copy / NEWEST / name}" in said and "Resuming from step 4." in said
+def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_used(shards, reference, paused, capsys, damage, name):
+    newest = paused / "checkpoints/step-00000005"
+    damage(newest / name)
+    damaged = {path.name: path.read_bytes() for path in newest.iterdir()}
+    assert_same_run(run(shards, paused, EVERY_OTHER), reference)
+    said, aside = capsys.readouterr().out, paused / "checkpoints" / "damaged-step-00000005-1"
+    assert f"Damaged checkpoint: {newest / name}" in said and "Resuming from step 4." in said
     assert {path.name: path.read_bytes() for path in aside.iterdir()} == damaged
 
 
-def test_damage_that_one_rank_finds_sends_all_back(shards, copy):
-    flip_a_byte(copy / NEWEST / "optimizer-00000.safetensors")  # the second file, so the second rank's
-    run(shards, copy, EVERY_OTHER | {"train.stop_at": 5}, ranks=2)
-    assert saved_steps(copy) == [4, 5]
+def test_damage_that_one_rank_finds_sends_all_back(shards, paused):
+    # It is the second file, and so the second rank's.
+    flip_a_byte(paused / "checkpoints/step-00000005/optimizer-00000.safetensors")
+    run(shards, paused, EVERY_OTHER, ranks=2)
+    assert saved_steps(paused) == [4, 6]
 
 
 @pytest.mark.parametrize("loss", [lambda path: truncate(path / "manifest.json"), shutil.rmtree])
@@ -110,7 +117,11 @@ def test_keeps_the_newest_and_milestones_even_of_an_earlier_recipe(shards, tmp_p
     changes = EVERY_OTHER | {"train.steps": 11, "checkpoint.every": 1}
     run(shards, tmp_path, changes | {"checkpoint.milestone_every": 3, "train.stop_at": 8})
     assert saved_steps(tmp_path) == [3, 6, 7, 8]
-    assert saved_steps(run(shards, tmp_path, changes | {"checkpoint.keep": 1})) == [3, 6, 11]
+    assert saved_steps(run(shards, tmp_path, changes | {"checkpoint.keep": 1, "checkpoint.milestone_every": None})) == [
+        3,
+        6,
+        11,
+    ]
 
 
 def test_saves_by_elapsed_minutes(shards, tmp_path, monkeypatch):
@@ -136,8 +147,9 @@ def test_training_goes_on_while_a_step_is_written_as_it_was(shards, tmp_path, re
         assert (tmp_path / path).read_bytes() == (reference / path).read_bytes()
 
 
-def test_with_keep_1_a_whole_checkpoint_exists_at_every_moment_of_a_save(shards, copy):
-    recipe = small_recipe(shards, copy, EVERY_OTHER | {"train.steps": 10, "checkpoint.keep": 1})
+def test_with_keep_1_a_whole_checkpoint_exists_at_every_moment_of_a_save(shards, tmp_path):
+    run(shards, tmp_path, EVERY_OTHER | {"train.steps": 10, "train.stop_at": 6})
+    recipe = small_recipe(shards, tmp_path, EVERY_OTHER | {"train.steps": 10, "checkpoint.keep": 1})
     (seen,) = on_ranks(1, mishaps.train_and_look_before_each_file_operation, recipe)
     assert len(seen) > 30
     assert set(map(tuple, seen)) == {(4, 6), (4, 6, 8), (6, 8), (8,), (8, 10), (10,)}
@@ -182,6 +194,6 @@ def test_rows_that_a_crash_left_half_written_are_dropped(shards, reference, copy
 
 def test_a_folder_with_someone_elses_files_is_left_alone(shards, tmp_path):
     (tmp_path / "recipe.yaml").write_text("mine")
-    with pytest.raises(InputError, match=r"not a run folder, and its recipe\.yaml would be lost"):
+    with pytest.raises(InputError, match=r"not a run folder, and holds recipe\.yaml"):
         run(shards, tmp_path)
     assert os.listdir(tmp_path) == ["recipe.yaml"]

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from runs import assert_same_run, rows, run, saved_state
-from stored_models import VOCAB, text_model
+from stored_models import text_model
 from typer.testing import CliRunner
 
 from ncp.errors import InputError
@@ -52,7 +52,7 @@ def test_a_checkpoint_holds_the_drafter_alone(drafted):
 
 def test_a_resumed_run_is_the_same_bit_for_bit_and_keeps_its_graph(shards, target, drafted, tmp_path):
     draft(shards, target, tmp_path, {"train.stop_at": 2})
-    with pytest.raises(InputError, match=r"draft\.concept was True, is False"):
+    with pytest.raises(InputError, match=r"draft\.concept was true, is false"):
         draft(shards, target, tmp_path, {"draft.concept": False})
     assert_same_run(draft(shards, target, tmp_path), drafted)
 
@@ -98,7 +98,7 @@ def test_a_run_cannot_both_adapt_and_draft(shards, target, tmp_path):
 
 def test_the_command_prints_the_same_text_and_reports_what_the_drafter_achieved(shards, tmp_path):
     folder = text_model(tmp_path / "model")
-    drafter = draft(shards, folder, tmp_path / "run", {"draft.mixer_group": 4, "model.vocab_size": VOCAB})
+    drafter = draft(shards, folder, tmp_path / "run", {"draft.mixer_group": 4})
     for prompts in ["--prompt=The quick"], ["--prompt=The quick", "--prompt=", "--json"]:
         arguments = ["generate", str(folder), "--max-tokens=12", *prompts]
         plain, fast = (CliRunner().invoke(app, each) for each in (arguments, [*arguments, f"--draft={drafter}"]))

@@ -7,11 +7,18 @@ from scipy.stats import entropy
 from ncp.model import Labels
 from ncp.model.concepts import Signals
 from ncp.train.objective import Sequences
-from ncp.train.probes import probe
+from ncp.train.probes import Donors, probe
 
 
 def probed(model, tokens, donors):
-    return probe(model, Sequences(tokens, Labels.of(tokens)).split(2), list(donors.split(2)))
+    return probe(
+        model,
+        Sequences(tokens, Labels.of(tokens)).split(2),
+        [
+            Donors(each, torch.ones(len(each), dtype=torch.bool), torch.zeros(len(each), dtype=torch.int64))
+            for each in donors.split(2)
+        ],
+    )
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """What a recipe leaves to the machine: precision, micro-batches and kernels."""
 
-import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -26,7 +26,7 @@ def bf16_instructions(monkeypatch):
 
 
 def recorded(run_dir):
-    return Snapshot(max(checkpoints_in(run_dir / "checkpoints").values())).manifest["precision"]
+    return Snapshot(max(checkpoints_in(run_dir / "checkpoints").values())).manifest.precision
 
 
 @pytest.mark.parametrize(
@@ -56,10 +56,10 @@ def test_a_run_resumes_as_it_began_on_another_cpu(began_with_bf16, precision, bf
 
 def test_a_run_that_recorded_no_precision_goes_on_in_float32(bf16_instructions):
     bf16_instructions(True)
-    stored = Path(__file__).parent / "stored_runs/format-1/checkpoints/step-00000003/manifest.json"
+    stored = Snapshot(Path(__file__).parent / "stored_runs/format-1/checkpoints/step-00000003").manifest
     recipe = load_recipe("tiny")
-    assert precision_for(recipe, CPU, json.loads(stored.read_text())) == "float32"
-    assert precision_for(recipe, CPU, {"precision": {"cuda": "float32"}}) == "bf16"
+    assert precision_for(recipe, CPU, stored) == "float32"
+    assert precision_for(recipe, CPU, replace(stored, precision={"cuda": "float32"})) == "bf16"
 
 
 def test_one_rank_in_bf16_is_the_same_run_with_and_without_fsdp(shards, tmp_path, monkeypatch, capsys):

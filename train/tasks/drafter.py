@@ -1,12 +1,30 @@
-"""What a drafter's run minimises, and what a step of it costs."""
+"""Training a drafter for a frozen model: what it minimises, and what a step of it costs."""
 
 import torch
 from torch import nn
 
-from ..model.cost import flops_per_token
-from ..model.distillation import DraftTraining, choose_blocks
-from ..model.draft_config import DraftConfig
-from .objective import Measured, Sequences
+from ...model.cost import flops_per_token
+from ...model.distillation import DraftTraining, choose_blocks
+from ...model.draft_config import GRAPH_KEYS, DraftConfig
+from ...model.drafter import DrafterStart
+from ...model.weights import Weights
+from ..config import TrainRecipe
+from ..objective import Measured, Sequences
+from .on_base import TaskOnBase
+
+
+class DrafterTraining(TaskOnBase):
+    fixed_keys = GRAPH_KEYS
+
+    def __init__(self, recipe: TrainRecipe) -> None:
+        super().__init__(recipe)
+        with torch.device("meta"):
+            self.model = model = DraftTraining(recipe.model, recipe.draft)
+        self.objective = Drafting(recipe.draft, recipe.run.seed)
+        self.flops_per_token = drafting_flops(model, recipe.data.seq_len)
+
+    def first_values(self, weights: Weights) -> Weights:
+        return DrafterStart(self.recipe.model, self.recipe.draft, self.recipe.run.seed, weights)
 
 
 class Drafting:

@@ -1,0 +1,77 @@
+"""Opens a recipe's data, and the data that a stored run held out."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..data.config import DataConfig
+from ..data.corpus import Corpus
+from ..data.pairs import ENCODING, Pairs
+from ..data.tokenizer import Tokenizer
+from ..data.tokenizer_files import is_hub_name
+from ..errors import InputError
+from ..model.loading import StoredModel, open_model
+from ..model.snapshot import Snapshot, run_of
+from ..model.stored_tokenizer import tokenizer_of
+from ..settings import require
+from .config import TrainRecipe
+from .folder import RunFolder
+
+#: A run keeps a whole tokenizer, or for shards made elsewhere its name on the Hub, which training never waits for.
+KeptTokenizer = Tokenizer | str | None
+
+
+def kept_tokenizer(stored: StoredModel) -> KeptTokenizer:
+    return stored.tokenizer if is_hub_name(stored.tokenizer or "") else tokenizer_of(stored)
+
+
+def open_dataset(
+    recipe: TrainRecipe,
+    tokenizer: KeptTokenizer = None,
+    resumed: Snapshot | None = None,
+    remote_facts: dict[str, Any] | None = None,
+) -> Corpus | Pairs:
+    """`tokenizer` is that of the model that the run starts from. A `resumed` run reads its data as it did before."""
+    given = recipe.data, recipe.run.seed, recipe.model.vocab_size
+    if not recipe.data.pairs:
+        return Corpus(*given, remote_facts)
+    if resumed is None:
+        return Pairs(*given, tokenizer)
+    return Pairs(*given, tokenizer, int(resumed.manifest.data.get(ENCODING, 1)))
+
+
+def dataset_of(recipe: TrainRecipe) -> Corpus | Pairs:
+    """For looking at a recipe without running it. Pairs are encoded by the model that it starts from."""
+    if not (recipe.data.pairs and recipe.train.init_from):
+        return open_dataset(recipe)
+    stored = open_model(recipe.train.init_from)
+    return open_dataset(replace(recipe, model=stored.config), kept_tokenizer(stored))
+
+
+def held_out_digest(stored: Snapshot) -> str | None:
+    """Version 1 kept it in the run folder alone."""
+    return stored.manifest.held_out or RunFolder(run_of(stored.path)).about().get("held_out")
+
+
+def dataset_of_run(stored: StoredModel, advice: str) -> Corpus | Pairs:
+    """The data of a checkpoint's run, for its held-out set. Text that has changed since may have been trained on."""
+    if not isinstance(stored, Snapshot):
+        raise InputError(f"{stored.path} is not from a run, so it has no held-out set: {advice}")
+    recipe = replace(TrainRecipe.from_sections(stored.manifest.recipe), data=stored.data_config())
+    require(recipe.data.held_out.windows, f"the run held nothing out: {advice}")
+    try:
+        dataset = open_dataset(recipe, kept_tokenizer(stored), stored, RunFolder(run_of(stored.path)).remote_facts())
+    except InputError as error:
+        raise InputError(f"cannot open the run's data ({error}): {advice}") from None
+    recorded = held_out_digest(stored)
+    is_same = dataset.held_out_identity() == recorded if recorded else dataset.identity() == stored.manifest.data
+    require(is_same, f"{changed_since(recipe.data)}: {advice}")
+    return dataset
+
+
+def changed_since(data: DataConfig) -> str:
+    held_out = data.held_out
+    places = [*held_out.paths, *held_out.sources, held_out.mix, *data.paths, *data.sources, data.mix, *data.pairs]
+    return (
+        f"the data ({', '.join(filter(None, places))}) has changed since the run, "
+        "so what it holds out now may have been trained on"
+    )

@@ -1,0 +1,54 @@
+"""Which recipes may resume a checkpoint. It reads no data, so a job can be refused before it waits in a queue."""
+
+from dataclasses import replace
+
+from ..model.snapshot import Snapshot
+from ..settings import require
+from .config import TrainRecipe, described
+from .history import DELIBERATE_KEYS, changed_keys, names_its_parent
+from .tasks import task_class
+
+#: With the data, these decide what a stored step means.
+FIXED_KEYS = (
+    *("model.", "run.seed", "data.seq_len", "optim.name"),
+    *("train.batch_size", "train.init_with", "train.start_step", "train.data_offset"),
+)
+
+
+def resumed_recipe(recipe: TrainRecipe, stored: Snapshot) -> TrainRecipe:
+    """With what the run's first start took from its data or its parent."""
+    model, train = recipe.model, recipe.train
+    if train.init_from:
+        model = recipe.with_stated_keys(stored.config)
+    if train.init_with == "progress" and train.data_offset is None:
+        train = replace(train, data_offset=stored.manifest.recipe["train"].get("data_offset"))
+    return replace(recipe, model=replace(model, vocab_size=model.vocab_size or stored.config.vocab_size), train=train)
+
+
+def refuse_changes(recipe: TrainRecipe, stored: Snapshot) -> None:
+    before, run = TrainRecipe.from_sections(stored.manifest.recipe), recipe.run.dir
+    fixed = changed_keys(stored, recipe, (*FIXED_KEYS, *task_class(before).fixed_keys, *task_class(recipe).fixed_keys))
+    if names_its_parent(recipe, stored):
+        fixed.pop("train.init_from", None)
+    changes = described(fixed)
+    if not changes and recipe.batch_number(stored.step) != before.batch_number(stored.step):
+        changes = ["train.skip_batches changed for steps that are done"]
+    require(
+        not changes,
+        f"cannot resume {run} with these settings: {'; '.join(changes)}. `ncp train {run}` resumes it as it was; "
+        f"for the new ones choose another run.dir, with train.init_from={stored.path} to keep the weights",
+    )
+
+    changed = changed_keys(stored, recipe, DELIBERATE_KEYS)
+    unasked = described({key: values for key, values in changed.items() if not recipe.is_typed(key)})
+    require(
+        not unasked,
+        f"cannot resume {run}, as this command would change it: {'; '.join(unasked)}. "
+        f"`ncp train {run}` resumes it as it was. To change a key, type it on the command line",
+    )
+    too_late = described({key: values for key, values in changed.items() if not key.startswith("checkpoint.")})
+    require(
+        stored.step < recipe.train.last_step or not too_late,
+        f"{run} is at step {stored.step} already, so no step would have these settings: {'; '.join(too_late)}. "
+        "Raise train.steps or train.stop_at, or choose another run.dir",
+    )

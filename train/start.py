@@ -1,0 +1,185 @@
+"""How a run starts: it resumes from its own checkpoint, branches from another model, or begins from nothing."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..data.corpus import Corpus
+from ..data.pairs import Pairs
+from ..errors import InputError
+from ..model.initial import InitialWeights
+from ..model.loading import StoredModel, open_model
+from ..model.manifest import Cost, History
+from ..model.snapshot import Snapshot
+from ..model.weights import Weights
+from ..settings import require
+from .checkpoint import newest_sound, verify
+from .config import TrainRecipe, described
+from .datasets import KeptTokenizer, held_out_digest, kept_tokenizer, open_dataset
+from .folder import RunFolder
+from .history import changed_keys, continued, cost_of, history_of
+from .ranks import Ranks
+from .resuming import refuse_changes, resumed_recipe
+from .tasks import task_class
+from .tasks.task import Task
+
+Say = Callable[[str], None]
+
+
+@dataclass
+class Start:
+    #: With the model's architecture and vocabulary settled.
+    recipe: TrainRecipe
+    task: Task
+    dataset: Corpus | Pairs
+    tokenizer: KeptTokenizer
+    #: The values of the parameters that are trained.
+    weights: Weights
+    history: History
+    step: int
+    tokens: int
+    seconds: float = 0.0
+    #: Where the optimiser's state comes from, if it does not start empty.
+    optimizer: Snapshot | None = None
+    #: The run's own checkpoint, and newer ones that are damaged.
+    resumed: Snapshot | None = None
+    damaged: list[Path] = field(default_factory=list)
+
+
+def refuse_branch_in_place(recipe: TrainRecipe) -> None:
+    source = recipe.train.init_from
+    require(
+        not (source and Path(source).resolve().is_relative_to(os.path.realpath(str(recipe.run.dir)))),
+        f"train.init_from lies inside run.dir ({recipe.run.dir}); a branch needs a run.dir of its own",
+    )
+
+
+def find_start(recipe: TrainRecipe, folder: RunFolder, ranks: Ranks, say: Say) -> Start:
+    """Changes nothing of an earlier start's, so a refusal leaves the run as it was."""
+    stored, damaged = newest_sound(folder, recipe.train.last_step, ranks, say)
+    if stored is not None:
+        return replace(_resume(recipe, stored, folder, ranks, say), damaged=damaged)
+    if recipe.train.init_from:
+        return _branch(recipe, ranks, say)
+    recipe, dataset = _with_dataset(recipe, ranks, lambda: open_dataset(recipe))
+    tokenizer = ranks.from_leader(lambda: dataset.tokenizer_to_keep(None))
+    return _from_first_step(recipe, dataset, tokenizer, InitialWeights(recipe.model, recipe.run.seed), Cost())
+
+
+def _with_dataset(
+    recipe: TrainRecipe, ranks: Ranks, opening: Callable[[], Corpus | Pairs]
+) -> tuple[TrainRecipe, Corpus | Pairs]:
+    dataset = ranks.from_leader(opening)
+    recipe = replace(recipe, model=replace(recipe.model, vocab_size=dataset.vocab_size))
+    with ranks.together():
+        recipe.check()
+    return recipe, dataset
+
+
+def _from_first_step(
+    recipe: TrainRecipe, dataset: Corpus | Pairs, tokenizer: KeptTokenizer, weights: Weights, inherited: Cost
+) -> Start:
+    task, step = task_class(recipe)(recipe), recipe.train.start_step
+    tokens = dataset.tokens_in(0, step * recipe.train.batch_size)  # they count as done, and cost nothing
+    history = History(inherited.plus(-tokens, task.flops_per_token, 0))
+    return Start(recipe, task, dataset, tokenizer, task.first_values(weights), history, step, tokens)
+
+
+def _tokens_so_far(stored: Snapshot, dataset: Corpus | Pairs) -> int:
+    if stored.manifest.tokens is not None:
+        return stored.manifest.tokens
+    return dataset.tokens_in(0, stored.step * stored.manifest.recipe["train"]["batch_size"])
+
+
+def _data_changes(stored: Snapshot, dataset: Corpus | Pairs) -> list[str]:
+    old, new = stored.manifest.data, dataset.identity()
+    return [f"{key} changed" for key in sorted(old | new) if old.get(key) != new.get(key)]
+
+
+def _resume(recipe: TrainRecipe, stored: Snapshot, folder: RunFolder, ranks: Ranks, say: Say) -> Start:
+    with ranks.together():
+        recipe = resumed_recipe(recipe, stored)
+        refuse_changes(recipe, stored)
+    tokenizer = ranks.from_leader(lambda: kept_tokenizer(stored))
+    recipe, dataset = _with_dataset(
+        recipe, ranks, lambda: open_dataset(recipe, tokenizer, stored, folder.remote_facts())
+    )
+    with ranks.together():
+        changes = _data_changes(stored, dataset) + described(changed_keys(stored, recipe, ("model.",)))
+        if not changes and held_out_digest(stored) not in (None, dataset.held_out_identity()):
+            held_out = described(changed_keys(stored, recipe, ("data.held_out.",)))
+            changes = ["the held-out windows changed", *held_out]
+        require(
+            not changes,
+            f"cannot resume {folder.path} with other data: {'; '.join(changes)}. "
+            f"Undo that, or start a new run.dir, with train.init_from={stored.path} to keep the weights",
+        )
+    if tokenizer is None or changed_keys(stored, recipe, ("data.tokenizer",)):
+        tokenizer = ranks.from_leader(lambda: dataset.tokenizer_to_keep(tokenizer))
+    task = task_class(recipe)(recipe)
+    task.resume(stored, tokenizer, ranks, say)
+    counts = stored.step, _tokens_so_far(stored, dataset), stored.manifest.seconds
+    return Start(recipe, task, dataset, tokenizer, stored, continued(stored, recipe), *counts, stored, stored)
+
+
+def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
+    train = recipe.train
+    path = ranks.from_leader(lambda: open_model(str(train.init_from)).path)
+    with ranks.together():
+        parent = open_model(path)
+        recipe = replace(recipe, model=task_class(recipe).architecture(recipe, parent))
+        _check_parent(recipe, parent)
+    say(f"Starting from {path}, with its architecture and tokenizer.")
+    goes_on = parent if isinstance(parent, Snapshot) and train.init_with == "progress" else None
+    of_parent = ranks.from_leader(lambda: kept_tokenizer(parent))
+    recipe, dataset = _with_dataset(recipe, ranks, lambda: open_dataset(recipe, of_parent, goes_on))
+    tokenizer = ranks.from_leader(lambda: dataset.tokenizer_to_keep(of_parent))
+    start = _from_first_step(recipe, dataset, tokenizer, parent, cost_of(parent))
+    if isinstance(parent, Snapshot):
+        verify(parent, ranks, with_optimizer=train.init_with != "weights")
+        start.optimizer = None if train.init_with == "weights" else parent
+        start.history = replace(start.history, hardware=history_of(parent).hardware)
+        if goes_on:
+            with ranks.together():
+                _go_on_from(parent, start)
+        elif not _data_changes(parent, dataset):
+            say("It reads the same data in the same order as that run did, again. To go on, train.init_with=progress.")
+        start.history = replace(start.history, parent=parent.manifest.sha256)
+    start.task.branch(parent, tokenizer, ranks, say)
+    return start
+
+
+def _check_parent(recipe: TrainRecipe, parent: StoredModel) -> None:
+    init_with = recipe.train.init_with
+    if init_with == "weights":
+        return
+    if not isinstance(parent, Snapshot):
+        raise InputError(f"train.init_with={init_with} needs a checkpoint, and {parent.path} is a model")
+    require(parent.has_optimizer, f"{parent.path} has lost its optimiser files, so it needs train.init_with=weights")
+    name = parent.manifest.recipe["optim"]["name"]
+    require(name == recipe.optim.name, f"optim.name is {recipe.optim.name}, but {parent.path} has the state of {name}")
+
+
+def _go_on_from(parent: Snapshot, start: Start) -> None:
+    """Takes the parent's step, and its place in the data whatever the new batch size."""
+    recipe, before = start.recipe, TrainRecipe.from_sections(parent.manifest.recipe)
+    changes = described(changed_keys(parent, recipe, ("run.seed", "data.seq_len")))
+    changes = changes or _data_changes(parent, start.dataset)
+    if recipe.batch_number(parent.step) != before.batch_number(parent.step):
+        changes.append("train.skip_batches changed for steps that are done")
+    require(
+        not changes,
+        f"train.init_with=progress goes on in the data of {parent.path}, but {'; '.join(changes)}. "
+        "Undo that, or for new data use train.init_with=optimizer",
+    )
+    steps = recipe.train.steps
+    require(parent.step < steps, f"train.steps ({steps}) must be beyond the step of {parent.path}")
+    if recipe.train.data_offset is None:
+        read = parent.manifest.position + before.train.batch_size
+        offset = read - recipe.batch_number(parent.step) * recipe.train.batch_size
+        recipe.train = replace(recipe.train, data_offset=offset or None)
+    start.step, start.tokens = parent.step, _tokens_so_far(parent, start.dataset)
+    start.seconds = parent.manifest.seconds
+    inherited = cost_of(parent).plus(-start.tokens, start.task.flops_per_token, -start.seconds)
+    start.history = replace(continued(parent, recipe, ("model.", "train.batch_size")), inherited=inherited)

@@ -1,0 +1,119 @@
+"""Adapting a trained model, and measuring what it gains on its new data and forgets of general text."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from ...data.config import DataConfig
+from ...data.corpus import Batch, Corpus, HeldOutSet, read_windows
+from ...data.sources import Window, open_held_out
+from ...data.tokenizer_files import refuse_other_tokenizer
+from ...errors import InputError
+from ...model.loading import StoredModel
+from ...model.manifest import BaseLosses, Manifest
+from ...model.snapshot import Snapshot
+from ...model.weights import Weights
+from ...settings import require
+from ..config import TrainRecipe
+from ..datasets import KeptTokenizer, changed_since, held_out_digest
+from ..objective import LanguageModelling
+from ..ranks import Ranks
+from ..validation import Validator
+from .adaptation_methods import AdaptedStart, adaptation_flops, build_adapted
+from .on_base import TaskOnBase
+from .pretraining import Pretraining
+from .task import Say
+
+
+class Adaptation(TaskOnBase):
+    fixed_keys = ("adapt.method", "adapt.rank", "adapt.scale", "adapt.targets")
+    inspections = Pretraining.inspections
+
+    def __init__(self, recipe: TrainRecipe) -> None:
+        super().__init__(recipe)
+        self.model = build_adapted(recipe.model, recipe.adapt)
+        self.objective = LanguageModelling(recipe.model, recipe.loss)
+        self.flops_per_token = adaptation_flops(recipe.model, recipe.adapt, recipe.data.seq_len)
+
+    @property
+    def needs_base_later(self) -> bool:
+        return self.freezes or self.recipe.adapt.has_benchmarks
+
+    def first_values(self, weights: Weights) -> Weights:
+        return AdaptedStart(self.recipe.run.seed, weights)
+
+    def branch(self, parent: StoredModel, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
+        super().branch(parent, tokenizer, ranks, say)
+        self.before, self.is_new = BaseLosses(), True
+        if isinstance(parent, Snapshot) and parent.manifest.before:  # it was adapted before
+            self.before = replace(_located(parent), losses={})
+        elif isinstance(parent, Snapshot):
+            self.before = BaseLosses(asdict(parent.data_config()), held_out_digest(parent))
+        self.general = ranks.from_leader(lambda: self._general_text(tokenizer, say))
+
+    def resume(self, stored: Snapshot, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
+        super().resume(stored, tokenizer, ranks, say)
+        self.before, self.is_new = _located(stored), False
+        self.general = ranks.from_leader(lambda: self._general_text(tokenizer, say))
+
+    def _general_text(self, tokenizer: KeptTokenizer, say: Say) -> HeldOutSet | None:
+        """What `adapt.general` names, or else the held-out text of the base's own run."""
+        general, data, vocab = self.recipe.adapt.general, self.recipe.data, self.recipe.model.vocab
+        if not general.windows:
+            return None
+        if not general.names_shards:
+            try:
+                return self._held_out_by_base()
+            except InputError as error:
+                say(f"Forgetting will not be measured: {error}. To measure it, name shards in adapt.general.paths.")
+                return None
+        try:
+            opened = open_held_out(replace(data, held_out=general).absolute(), vocab)
+        except InputError as error:
+            raise InputError(f"adapt.general: {error}") from None
+        refuse_other_tokenizer(tokenizer, opened.vocabulary.tokenizer)
+        windows = [Window(index, *place) for index, places in enumerate(opened.held_out.values()) for place in places]
+        return HeldOutSet(list(opened.held_out), read_windows(windows, data.seq_len, vocab))
+
+    def _held_out_by_base(self) -> HeldOutSet:
+        if self.before.data is None:
+            raise InputError("the base is not a run, so it has no held-out text")
+        data = DataConfig.from_dict(self.before.data)
+        require(not data.has_remote_shards, "the base's data is remote")  # nobody has asked this run to go there
+        corpus = Corpus(data, 0, self.recipe.model.vocab)
+        require(self.before.held_out in (None, corpus.held_out_identity()), changed_since(data))
+        whole = corpus.held_out(0, 1)
+        require(len(whole.tokens), "the base's run held nothing out")
+        rows = slice(None, None, -(-len(whole.tokens) // self.recipe.adapt.general.windows))
+        batch = Batch(whole.tokens[rows, : self.recipe.data.seq_len], whole.sources[rows])
+        return HeldOutSet(corpus.held_out_names, batch)
+
+    def begin(self, held_out: Validator, validator_of: Callable[[HeldOutSet], Validator], say: Say) -> None:
+        super().begin(held_out, validator_of, say)
+        sets = {"val": held_out, "general": self.general and validator_of(self.general)}
+        #: By their names in the metrics.
+        self.sets = {name: each for name, each in sets.items() if each and each.windows}
+        for name, each in self.sets.items():
+            key = f"{name}/{each.identity}"
+            if self.is_new:  # before the first step, every method's model is the base
+                losses = each.losses(self.model).items()
+                self.before.losses[key] = {term: value for term, value in losses if term.split("/")[0] == "ntp"}
+            elif key not in self.before.losses:
+                say(f"The `{name}` held-out set is not the one that the base was measured on, so it shows no change.")
+
+    def validate(self) -> dict[str, float]:
+        row: dict[str, float] = {}
+        for name, each in self.sets.items():
+            now, then = each.losses(self.model), self.before.losses.get(f"{name}/{each.identity}", {})
+            row |= {f"{name}/{key}": value for key, value in now.items()}
+            row |= {f"change/{name}/{key}": now[key] - then[key] for key in then if key in now}
+        return row
+
+    def add_to(self, manifest: Manifest) -> Manifest:
+        return replace(super().add_to(manifest), before=self.before)
+
+
+def _located(stored: Snapshot) -> BaseLosses:
+    """With the base's data where it is now."""
+    before = stored.manifest.before
+    assert before is not None
+    return replace(before, data=before.data and asdict(DataConfig.from_dict(before.data).located(stored.locate)))

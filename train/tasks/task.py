@@ -1,0 +1,71 @@
+"""The one interface between the trainer and a kind of run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+from torch import nn
+
+from ...data.corpus import HeldOutSet
+from ...model.config import ModelConfig
+from ...model.loading import StoredModel
+from ...model.manifest import Manifest
+from ...model.snapshot import Snapshot
+from ...model.weights import Weights
+from ..config import TrainRecipe
+from ..datasets import KeptTokenizer
+from ..objective import Objective, Sequences
+from ..ranks import Ranks
+from ..validation import Validator
+
+Say = Callable[[str], None]
+Measurement = Callable[[], dict[str, float]]
+
+
+class Task(ABC):
+    """All that is particular to a kind of run. The loop, sharding, checkpoints and resuming are the same for each."""
+
+    #: Recipe keys that a resume may not change, beside those of every run.
+    fixed_keys: ClassVar[tuple[str, ...]] = ()
+
+    #: On the meta device. Parameters that need no gradient are frozen: never saved, and filled again on a resume.
+    model: nn.Module
+    objective: Objective
+    flops_per_token: float
+    #: The values of the frozen parameters, once `branch` or `resume` has found them.
+    frozen_values: Weights | None = None
+
+    def __init__(self, recipe: TrainRecipe) -> None:
+        """The recipe's model section must be settled."""
+        self.recipe = recipe
+
+    @classmethod
+    @abstractmethod
+    def architecture(cls, recipe: TrainRecipe, parent: StoredModel) -> ModelConfig:
+        """That of a run which starts from this model."""
+
+    def first_values(self, weights: Weights) -> Weights:
+        """Of all of `model`, from the initial weights or those of `train.init_from`."""
+        return weights
+
+    def branch(self, parent: StoredModel, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:  # noqa: B027
+        """Called on all ranks when the run starts from `train.init_from`."""
+
+    def resume(self, stored: Snapshot, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:  # noqa: B027
+        """Called on all ranks when the run goes on from its own checkpoint."""
+
+    def begin(self, held_out: Validator, validator_of: Callable[[HeldOutSet], Validator], say: Say) -> None:
+        """Called once `model` has its values, before the first step of this start."""
+        self.held_out = held_out
+
+    def validate(self) -> dict[str, float]:
+        losses = self.held_out.losses(self.model) if self.held_out.windows else {}
+        return {f"val/{name}": value for name, value in losses.items()}
+
+    def inspections(self, step: int, sample: Sequences) -> list[Measurement]:
+        """Further measurements that are due at this step. `sample` is a row of its batch."""
+        return []
+
+    def add_to(self, manifest: Manifest) -> Manifest:
+        """What it needs again on a resume."""
+        return manifest
