@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ..model.text import TextModel
+from ..model.inference.text import TextModel
 from ..settings import require
-from .answers import BATCH_TOKENS
-from .crew import Crew
-from .suites import Benchmark, average
-from .task_loading import Chosen, blaming, choose, load_tasks
+from .eval.answers import BATCH_TOKENS
+from .eval.suites import Benchmark, average
+from .eval.task_loading import Chosen, blaming, choose, load_tasks
+from .eval.worker_pool import WorkerPool
 
 FORMAT_VERSION = 1
 #: Of the bootstrap, for the metrics that are not means.
@@ -52,12 +52,12 @@ def run_benchmarks(
     ready = load_tasks(chosen.benchmarks, task_folder, run_code)
     loaded = model if isinstance(model, TextModel) else TextModel.load(model, precision=precision, tokenizer=tokenizer)
     loaded = replace(loaded, context=context or loaded.context)
-    return run_tasks(loaded, Crew(loaded.model), chosen, ready, limit, batch_tokens, seed)
+    return run_tasks(loaded, WorkerPool(loaded.model), chosen, ready, limit, batch_tokens, seed)
 
 
 def run_tasks(
     loaded: TextModel,
-    crew: Crew,
+    workers: WorkerPool,
     chosen: Chosen,
     ready: dict[str, Any],
     limit: int | None,
@@ -67,7 +67,7 @@ def run_tasks(
 ) -> Results:
     from lm_eval.evaluator import evaluate
 
-    from .harness import Harness, writing_of
+    from .eval.harness import Harness, writing_of
 
     require(limit is None or limit >= 1, f"the limit must be at least 1, not {limit}")
     for name, each in ready.items():  # now, and not hours later
@@ -83,7 +83,7 @@ def run_tasks(
         np.random.seed(seed)
         for task in ready[name]["tasks"].values():
             task.set_fewshot_seed(seed)
-        harness = Harness(loaded, crew, name, batch_tokens, seed)
+        harness = Harness(loaded, workers, name, batch_tokens, seed)
         with blaming(name):
             found = evaluate(harness, ready[name], limit=limit, bootstrap_iters=RESAMPLES, confirm_run_unsafe_code=True)
             rows[name] = _row(benchmark, list(ready[name]["tasks"]), _plain(found)) | {"truncated": harness.truncated}

@@ -12,8 +12,8 @@ from ncp.model.initial import InitialWeights
 from ncp.model.weights import fill
 from ncp.train.adapt_config import AdaptConfig
 from ncp.train.config import TrainRecipe
+from ncp.train.distributed.sharding import compile_and_recompute
 from ncp.train.objective import Sequences
-from ncp.train.sharding import speed_up
 from ncp.train.task import Task, task_of
 
 #: The least share of the ratio of their FLOPs by which `vq` must be faster than `full`.
@@ -30,7 +30,7 @@ def one_pass(task: Task, config: ModelConfig, batch: Sequences, dtype: torch.dty
     device = batch.tokens.device
     model = task.model.to(dtype).to_empty(device=device)
     fill(model, task.first_values(InitialWeights(config, 0)))
-    speed_up(model, compiled=device.type == "cuda")
+    compile_and_recompute(model, compiled=device.type == "cuda")
     counts = task.objective.counts(batch)
 
     def work() -> None:

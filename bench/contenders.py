@@ -13,7 +13,7 @@ from ncp.kernels.routes import StackedHistory, StackedSources
 from ncp.model import Labels, ModelConfig, concepts, decoder, stack
 from ncp.model.initial import InitialWeights
 from ncp.model.weights import build_empty
-from ncp.train.sharding import speed_up
+from ncp.train.distributed.sharding import compile_and_recompute
 
 Z_WEIGHT = 1e-5
 
@@ -47,7 +47,7 @@ def _materialise(model: nn.Module, tokens: Tensor, dtype: torch.dtype, weights: 
 def ours(config: ModelConfig, tokens: Tensor, dtype: torch.dtype, compiled: bool) -> Contender:
     model, labels = build_empty(config), Labels.of(tokens)
     _materialise(model, tokens, dtype, InitialWeights(config, 0))
-    speed_up(model, compiled=compiled)
+    compile_and_recompute(model, compiled=compiled)
 
     def loss() -> Tensor:
         losses = model(tokens, labels, Z_WEIGHT).losses

@@ -24,12 +24,12 @@ from rich.console import Console
 from rich.table import Table
 
 from ncp.data.config import DataConfig, HeldOutConfig
-from ncp.data.corpus import Corpus
-from ncp.data.documents import Selection, find_inputs
-from ncp.data.shard import Shard
-from ncp.data.tokenizer_files import load_tokenizer
-from ncp.data.tokenizer_training import train_tokenizer
-from ncp.data.tokenizing import Settings, tokenize_to_shards
+from ncp.data.shards.corpus import Corpus
+from ncp.data.shards.shard import Shard
+from ncp.data.tokenize.documents import Selection, find_inputs
+from ncp.data.tokenize.tokenizer_files import load_tokenizer
+from ncp.data.tokenize.tokenizer_training import train_tokenizer
+from ncp.data.tokenize.tokenizing import Settings, tokenize_to_shards
 
 ROUNDS = 3
 VOCAB, SEQ_LEN, BATCH = 100_278, 4096, 16

@@ -15,8 +15,8 @@ from transformers import Olmo3ForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from ncp.model import LanguageModel, ModelConfig, new_model
-from ncp.model.export import write_folder
-from ncp.model.generation import stream
+from ncp.model.inference.generation import stream
+from ncp.model.storage.export import write_folder
 
 CPU_SIZE = ModelConfig(8192, 256, 4, 688, 4, 2, 4, segments=4, qk_norm="full", window=511)
 GPU_SIZE = ModelConfig(100_278, 2048, 16, 5504, 8, 4, 8, segments=16, qk_norm="full")

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from measure import device_name, show, this_device
 
-from ncp.data.corpus import Corpus
+from ncp.data.shards.corpus import Corpus
 from ncp.launch.recipe import load_recipe
 from ncp.model import LanguageModel, Sampling, Tally, generate, load_drafter, load_model, speculate
-from ncp.model.drafter import Drafter
+from ncp.model.drafter.network import Drafter
 from ncp.train.loop import train
 
 Prompts = Sequence[Sequence[int]]
@@ -36,7 +36,7 @@ def accepted_length(
     return tally.accepted_length, new
 
 
-def speed_up(model: LanguageModel, drafter: Drafter, prompts: Prompts, tokens: int, sampling: Sampling) -> float:
+def speedup(model: LanguageModel, drafter: Drafter, prompts: Prompts, tokens: int, sampling: Sampling) -> float:
     """Whole generations, one prompt at a time, the prompt's own pass included. The two take turns."""
     decoders = partial(generate, model), partial(speculate, model, drafter)
     for decode in decoders:  # to warm up
@@ -96,7 +96,7 @@ def main() -> None:
                 found["accepted length", temperature, concept].append(length)
                 same += sum(ours == theirs for ours, theirs in zip(new, greedy, strict=True)) * (temperature == 0)
             if options.timed:
-                ratio = speed_up(model, drafter, timed[: options.timed], options.tokens, sampling)
+                ratio = speedup(model, drafter, timed[: options.timed], options.tokens, sampling)
                 found["speed-up", temperature, concept].append(ratio)
 
     rows = []

@@ -37,7 +37,7 @@ GPU_SECONDS = 540
 PROBE = """
 import sys, torch
 from ncp.errors import InputError
-from ncp.train.node import usable_gpus
+from ncp.train.distributed.node import usable_gpus
 try:
     print(usable_gpus() and torch.cuda.get_device_properties().total_memory / 2**30)
 except InputError as error:

@@ -16,7 +16,7 @@ from measure import this_device
 
 from ncp.data.config import DataConfig, HeldOutConfig
 from ncp.model import Cache, ModelConfig, generate, load_drafter, load_model, speculate
-from ncp.model.draft_config import DraftConfig
+from ncp.model.drafter.config import DraftConfig
 from ncp.train.adapt_config import AdaptConfig
 from ncp.train.config import LogConfig, OptimConfig, RunConfig, TrainConfig, TrainRecipe
 from ncp.train.loop import train

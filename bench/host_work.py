@@ -28,7 +28,7 @@ def _olmo_core(look: Look) -> list[tuple[float, int]]:
     from contenders import Z_WEIGHT, olmo_core_model
     from train_speed import NCP_190M, plain
 
-    from ncp.train.ranks import join_ranks
+    from ncp.train.distributed.ranks import join_ranks
 
     with join_ranks() as ranks:
         tokens = torch.zeros(16, 2048, dtype=torch.int64, device=ranks.device)

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
-from ncp.train.hardware import synchronise
+from ncp.train.distributed.hardware import synchronise
 
 Work = Callable[[], object]
 

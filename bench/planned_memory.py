@@ -7,17 +7,17 @@ import torch
 from measure import device_name, peak_bytes, show, this_device
 
 from ncp.data.config import DataConfig
-from ncp.data.corpus import Batch
+from ncp.data.shards.corpus import Batch
 from ncp.model import ModelConfig
 from ncp.model.initial import InitialWeights
 from ncp.model.weights import build_empty
 from ncp.train.config import OptimConfig, TrainConfig, TrainRecipe
-from ncp.train.memory import Layout, memory_by_part, total
+from ncp.train.distributed.memory import Layout, memory_by_part, total
+from ncp.train.distributed.ranks import join_ranks
+from ncp.train.distributed.sharding import compute_dtype, fill_shards, prepare
+from ncp.train.micro_batches import accumulate_gradients, micro_batch_rows, split
 from ncp.train.objective import LanguageModelling
-from ncp.train.optimizer import Optimizer
-from ncp.train.passes import accumulate_gradients, micro_batch_rows, split
-from ncp.train.ranks import join_ranks
-from ncp.train.sharding import compute_dtype, fill_shards, prepare
+from ncp.train.optim.optimizer import Optimizer
 
 
 def planned_and_measured(recipe: TrainRecipe) -> tuple[float, int]:

@@ -13,7 +13,7 @@ from measure import device_name, gpu_gib, peak_bytes, saved_bytes, seconds, show
 
 from ncp.model import ModelConfig
 from ncp.model.cost import flops_per_token
-from ncp.train.hardware import keep_freed_memory, peak_flops
+from ncp.train.distributed.hardware import keep_freed_memory, peak_flops
 
 #: The part of a large shape's memory that does not shrink with its depth.
 HEAD_GIB = 6

@@ -24,8 +24,8 @@ from measure import device_name, show, this_device
 from ncp.data.config import DataConfig, HeldOutConfig
 from ncp.model import ModelConfig
 from ncp.model.cost import flops_per_token
-from ncp.train import hardware
 from ncp.train.config import LogConfig, RunConfig, TrainConfig, TrainRecipe
+from ncp.train.distributed import hardware
 from ncp.train.loop import train
 from ncp.train.trainer import Trainer
 

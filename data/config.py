@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from ..errors import InputError
-from .template import Template
+from .pairs.template import Template
 
 RAW_DTYPES = ("uint16", "uint32", "uint64", "int32", "int64")
 DATA_SET_PREFIX = "hf:"

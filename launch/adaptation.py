@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from ..analysis.adaptation import adaptation_report, adaptation_tables
-from ..analysis.evaluation import RESULTS_FILE, Request, evaluate
-from ..analysis.task_loading import choose, load_tasks
-from ..data.manifest import digest
+from ..analysis.eval.adaptation import adaptation_report, adaptation_tables
+from ..analysis.eval.evaluation import RESULTS_FILE, Request, evaluate
+from ..analysis.eval.task_loading import choose, load_tasks
+from ..data.shards.manifest import digest
 from ..errors import InputError
 from ..files import write_whole
-from ..model.loading import context_length, open_base, open_model
-from ..model.snapshot import Snapshot
+from ..model.storage.checkpoint import Checkpoint
+from ..model.storage.loading import context_length, open_base, open_model
 from ..train.adapt_config import AdaptConfig
 from ..train.config import TrainRecipe
+from ..train.distributed.ranks import Ranks, join_ranks
 from ..train.folder import RunFolder
-from ..train.ranks import Ranks, join_ranks
-from ..train.reporting import say
+from ..train.monitoring.reporting import say
 from .local import is_worker
 
 REPORT_FILE, BENCHMARKS_FOLDER = "adaptation.json", "benchmarks"
@@ -45,7 +45,7 @@ def report_adaptation(recipe: TrainRecipe) -> None:
     folder, adapt = RunFolder(str(recipe.run.dir)), recipe.adapt
     with join_ranks(None, recipe.train.timeout_minutes) if is_worker() else nullcontext() as ranks:
         stored = open_model(folder.path)
-        assert isinstance(stored, Snapshot)
+        assert isinstance(stored, Checkpoint)
         scores = []
         try:
             if adapt.has_benchmarks:
@@ -57,7 +57,7 @@ def report_adaptation(recipe: TrainRecipe) -> None:
                 say("".join(f"\n{table.text()}\n" for table in adaptation_tables(report)))
 
 
-def _scores(stored: Snapshot, adapt: AdaptConfig, of_base: bool, ranks: Ranks | None) -> Any:
+def _scores(stored: Checkpoint, adapt: AdaptConfig, of_base: bool, ranks: Ranks | None) -> Any:
     """The first rank's result. A finished evaluation is kept, so the same command goes on after an interruption."""
     request = Request(
         stored.path,

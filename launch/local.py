@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 
-from ..train.signals import stop_requests
+from ..train.distributed.signals import stop_requests
 from .config import LaunchConfig
 
 #: After one rank has ended in a message or a crash, the others have this long to end by themselves.
@@ -23,7 +23,7 @@ def is_worker() -> bool:
 
 
 def ranks_here(config: LaunchConfig) -> int:
-    from ..train.node import usable_gpus
+    from ..train.distributed.node import usable_gpus
 
     gpus = usable_gpus()
     return config.nproc or gpus or config.cpu_nproc

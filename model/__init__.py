@@ -7,34 +7,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .cache import Cache as Cache
     from .config import ModelConfig as ModelConfig
-    from .draft_loading import load_drafter as load_drafter
-    from .export import export_model as export_model
-    from .generation import Sampling as Sampling
-    from .generation import generate as generate
+    from .drafter.loading import load_drafter as load_drafter
+    from .drafter.speculation import Tally as Tally
+    from .drafter.speculation import speculate as speculate
+    from .inference.cache import Cache as Cache
+    from .inference.generation import Sampling as Sampling
+    from .inference.generation import generate as generate
+    from .inference.text import TextModel as TextModel
     from .initial import new_model as new_model
-    from .loading import load_model as load_model
     from .losses import Labels as Labels
     from .network import LanguageModel as LanguageModel
-    from .speculation import Tally as Tally
-    from .speculation import speculate as speculate
-    from .text import TextModel as TextModel
+    from .storage.export import export_model as export_model
+    from .storage.loading import load_model as load_model
 
 _HOMES = {
-    "Cache": "cache",
+    "Cache": "inference.cache",
     "Labels": "losses",
     "LanguageModel": "network",
     "ModelConfig": "config",
-    "Sampling": "generation",
-    "Tally": "speculation",
-    "TextModel": "text",
-    "export_model": "export",
-    "generate": "generation",
-    "load_drafter": "draft_loading",
-    "load_model": "loading",
+    "Sampling": "inference.generation",
+    "Tally": "drafter.speculation",
+    "TextModel": "inference.text",
+    "export_model": "storage.export",
+    "generate": "inference.generation",
+    "load_drafter": "drafter.loading",
+    "load_model": "storage.loading",
     "new_model": "initial",
-    "speculate": "speculation",
+    "speculate": "drafter.speculation",
 }
 __all__ = list(_HOMES)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..kernels.attention import attention
 from .config import ModelConfig
-from .rotary import Rotation, rotate
+from .rope import Rope, rotate
 
 #: (query, key, value, window) -> output. Decoding passes one that also sees cached keys.
 Attend = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
@@ -25,15 +25,15 @@ class Attention(nn.Module):
         self.query_norm = nn.RMSNorm(self.norm_size, config.norm_eps)
         self.key_norm = nn.RMSNorm(self.norm_size, config.norm_eps)
 
-    def project(self, x: Tensor, turn: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, x: Tensor, rope: Rope) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each [B, T, heads, head size]."""
         groups, heads = (-1, self.norm_size), (self.heads, -1)
         query = self.query_norm(self.query(x).unflatten(2, groups)).flatten(2).unflatten(2, heads)
         key = self.key_norm(self.key(x).unflatten(2, groups)).flatten(2).unflatten(2, heads)
-        return rotate(query, turn), rotate(key, turn), self.value(x).unflatten(2, heads)
+        return rotate(query, rope), rotate(key, rope), self.value(x).unflatten(2, heads)
 
-    def forward(self, x: Tensor, turn: Rotation, attend: Attend = attention) -> Tensor:
-        return self.output(attend(*self.project(x, turn), self.window).flatten(2))
+    def forward(self, x: Tensor, rope: Rope, attend: Attend = attention) -> Tensor:
+        return self.output(attend(*self.project(x, rope), self.window).flatten(2))
 
 
 class FeedForward(nn.Module):
@@ -55,6 +55,6 @@ class Block(nn.Module):
         self.feed_forward = FeedForward(config)
         self.feed_forward_norm = nn.RMSNorm(config.width, config.norm_eps)
 
-    def forward(self, x: Tensor, turn: Rotation, attend: Attend = attention) -> Tensor:
-        x = x + self.attention_norm(self.attention(x, turn, attend))
+    def forward(self, x: Tensor, rope: Rope, attend: Attend = attention) -> Tensor:
+        x = x + self.attention_norm(self.attention(x, rope, attend))
         return x + self.feed_forward_norm(self.feed_forward(x))

@@ -10,14 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PreT
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..settings import require
-from . import native, released
-from .cache import Cache
-from .export import write_folder
-from .folder import INDEX, SINGLE, ModelFolder, format_of
-from .hub import download_model
+from .inference.cache import Cache
 from .initial import new_model
-from .loading import build_model
 from .network import LanguageModel
+from .storage import ncp_olmo3, ncp_pretrain
+from .storage.export import write_folder
+from .storage.folder import INDEX, SINGLE, ModelFolder, format_of
+from .storage.hub import download_model
+from .storage.loading import build_model
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 #: Options of `from_pretrained` that would change the model.
@@ -25,11 +25,11 @@ REFUSED = ("quantization_config", "load_in_4bit", "load_in_8bit", "state_dict", 
 
 
 class NCPConfig(PreTrainedConfig):
-    model_type = native.MODEL_TYPE
+    model_type = ncp_pretrain.MODEL_TYPE
 
 
 class ReleasedConfig(PreTrainedConfig):
-    model_type = released.MODEL_TYPE
+    model_type = ncp_olmo3.MODEL_TYPE
 
 
 class PaddedCache:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from ..kernels.cross_entropy import head_loss
-from .cache import Cache
 from .concepts import ConceptModel, Concepts
 from .config import ModelConfig
 from .decoder import Decoder
+from .inference.cache import Cache
 from .losses import Labels, Losses, concept_losses
 from .multi_token import MultiToken
 from .stack import Stack, States, Taps

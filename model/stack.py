@@ -10,7 +10,7 @@ from ..kernels.backend import wide_dtype
 from ..kernels.routes import History, StackedHistory
 from .block import Attend, Block
 from .config import ModelConfig
-from .rotary import rotation
+from .rope import rope_tables
 from .routes import Router
 
 
@@ -63,15 +63,15 @@ class Stack(nn.Module):
         taps: Taps | None = None,
     ) -> States:
         positions = torch.arange(x.shape[1], device=x.device)[None] if past is None else past.positions
-        windowed_turn = full_turn = rotation(self.config, positions, False, wide_dtype(x))
+        windowed_rope = full_rope = rope_tables(self.config, positions, False, wide_dtype(x))
         if self.config.yarn is not None:
-            full_turn = rotation(self.config, positions, True, wide_dtype(x))
+            full_rope = rope_tables(self.config, positions, True, wide_dtype(x))
         history, raw = (StackedHistory if is_few(past) else History)(len(self.routers)), []
         if self.routers:
             x = history.start(x)
         for layer, block in enumerate(self.blocks):
-            turn = full_turn if self.windows[layer] is None else windowed_turn
-            output = x = block(x, turn) if past is None else block(x, turn, past.attend(layer))
+            rope = full_rope if self.windows[layer] is None else windowed_rope
+            output = x = block(x, rope) if past is None else block(x, rope, past.attend(layer))
             if self.routers:
                 x, output = history.mix(self.routers[layer](output))
             if self.keeps_raw:

@@ -14,7 +14,7 @@ from contextlib import ExitStack
 import pytest
 
 from ncp import locking
-from ncp.data.writer import claim
+from ncp.data.tokenize.writer import claim
 from ncp.errors import InputError
 from ncp.locking import FolderLock, Taken
 

@@ -22,11 +22,11 @@ from tokenizers import Tokenizer, normalizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ncp.model.hf  # noqa: F401
-from ncp.analysis.crew import Crew
-from ncp.analysis.harness import Harness
+from ncp.analysis.eval.harness import Harness
+from ncp.analysis.eval.worker_pool import WorkerPool
 from ncp.data.config import DataConfig, HeldOutConfig, PairsConfig
-from ncp.data.pairs import Pairs
-from ncp.data.tokenizer_files import load_tokenizer
+from ncp.data.pairs.pairs import Pairs
+from ncp.data.tokenize.tokenizer_files import load_tokenizer
 from ncp.errors import InputError
 from ncp.model import TextModel
 
@@ -208,7 +208,7 @@ def test_a_choice_that_merges_with_its_prompt_is_scored_whole(tmp_path, family):
     load_tokenizer(str(tmp_path / "source")).for_pretraining().save(folder)
     loaded, choices = TextModel.load(folder), ["d and the cup", "d red the cup", " cup"]
     requests = [Instance("loglikelihood", {}, ("the lid is re", each), 0) for each in choices]
-    scores = [score for score, _ in Harness(loaded, Crew(loaded.model), "", 999, 0).loglikelihood(requests)]
+    scores = [score for score, _ in Harness(loaded, WorkerPool(loaded.model), "", 999, 0).loglikelihood(requests)]
 
     def whole(text):
         ids = torch.tensor([library.encode(text, add_special_tokens=False).ids])

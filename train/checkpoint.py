@@ -1,6 +1,6 @@
 """Writing checkpoints in the background, and finding the newest sound one.
 
-The format is in `model/snapshot.py`. A checkpoint is written under another name, and gets its own
+The format is in `model/storage/checkpoint.py`. A checkpoint is written under another name, and gets its own
 only when every file and the manifest are on the disk, so it is complete or absent.
 """
 
@@ -19,18 +19,26 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..files import sync
-from ..model.manifest import Manifest
-from ..model.snapshot import MANIFEST, Damaged, Snapshot, checkpoints_in, describe_file, part_name, step_name
+from ..model.storage.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    Damaged,
+    checkpoints_in,
+    describe_file,
+    part_name,
+    step_name,
+)
+from ..model.storage.manifest import Manifest
 from .config import CheckpointConfig, is_due
+from .distributed.ranks import Ranks
+from .distributed.sharding import local
+from .distributed.watchdog import WRITER_THREAD
 from .folder import RunFolder
-from .ranks import Ranks
-from .sharding import local
-from .watchdog import WRITER_THREAD
 
 PARTIAL, REMOVED = ".partial-", ".removed-"
 
 
-def verify(stored: Snapshot, ranks: Ranks, with_optimizer: bool) -> None:
+def verify(stored: Checkpoint, ranks: Ranks, with_optimizer: bool) -> None:
     """The ranks share the files out, so that each byte is checked once."""
     with ranks.together():
         stored.verify(stored.files(with_optimizer)[ranks.rank :: ranks.world])
@@ -38,13 +46,13 @@ def verify(stored: Snapshot, ranks: Ranks, with_optimizer: bool) -> None:
 
 def newest_sound(
     folder: RunFolder, last_step: int, ranks: Ranks, say: Callable[[str], None]
-) -> tuple[Snapshot | None, list[Path]]:
+) -> tuple[Checkpoint | None, list[Path]]:
     """With the damaged checkpoints that are newer. None means that the run has never saved."""
     damaged: list[Path] = []
     for path in reversed(ranks.from_leader(lambda: checkpoints_in(folder.checkpoints)).values()):
         try:
             with ranks.together():
-                stored = Snapshot(path)
+                stored = Checkpoint(path)
                 if (goes_on := stored.step < last_step) and not stored.has_optimizer:
                     raise InputError(
                         f"{path} has lost its optimiser files, so the run cannot go on from it. Restore them, or "
@@ -174,7 +182,7 @@ class Checkpointer:
 def _is_kept_for_good(path: Path) -> bool:
     """A milestone, even of an earlier recipe; a model that was once finished; and whatever is not ours alone."""
     try:
-        manifest = Snapshot(path).manifest
+        manifest = Checkpoint(path).manifest
     except InputError:
         return True
     step, recipe = manifest.step, manifest.recipe

@@ -10,7 +10,7 @@ import yaml
 
 from ..data.config import DataConfig
 from ..model.config import ModelConfig, YarnConfig
-from ..model.draft_config import DraftConfig
+from ..model.drafter.config import DraftConfig
 from ..settings import at_least, one_of, positive, require
 from .adapt_config import AdaptConfig
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from ..data.config import DataConfig
-from ..data.corpus import Corpus
-from ..data.pairs import ENCODING, Pairs
-from ..data.tokenizer import Tokenizer
-from ..data.tokenizer_files import is_hub_name
+from ..data.pairs.pairs import ENCODING, Pairs
+from ..data.shards.corpus import Corpus
+from ..data.tokenize.tokenizer import Tokenizer
+from ..data.tokenize.tokenizer_files import is_hub_name
 from ..errors import InputError
-from ..model.loading import StoredModel, open_model
-from ..model.snapshot import Snapshot, run_of
-from ..model.stored_tokenizer import tokenizer_of
+from ..model.storage.checkpoint import Checkpoint, run_of
+from ..model.storage.loading import StoredModel, open_model
+from ..model.storage.tokenizer import tokenizer_of
 from ..settings import require
 from .config import TrainRecipe
 from .folder import RunFolder
@@ -27,7 +27,7 @@ def kept_tokenizer(stored: StoredModel) -> KeptTokenizer:
 def open_dataset(
     recipe: TrainRecipe,
     tokenizer: KeptTokenizer = None,
-    resumed: Snapshot | None = None,
+    resumed: Checkpoint | None = None,
     remote_facts: dict[str, Any] | None = None,
 ) -> Corpus | Pairs:
     """`tokenizer` is that of the model that the run starts from. A `resumed` run reads its data as it did before."""
@@ -47,14 +47,14 @@ def dataset_of(recipe: TrainRecipe) -> Corpus | Pairs:
     return open_dataset(replace(recipe, model=stored.config), kept_tokenizer(stored))
 
 
-def held_out_digest(stored: Snapshot) -> str | None:
+def held_out_digest(stored: Checkpoint) -> str | None:
     """Version 1 kept it in the run folder alone."""
     return stored.manifest.held_out or RunFolder(run_of(stored.path)).about().get("held_out")
 
 
 def dataset_of_run(stored: StoredModel, advice: str) -> Corpus | Pairs:
     """The data of a checkpoint's run, for its held-out set. Text that has changed since may have been trained on."""
-    if not isinstance(stored, Snapshot):
+    if not isinstance(stored, Checkpoint):
         raise InputError(f"{stored.path} is not from a run, so it has no held-out set: {advice}")
     recipe = replace(TrainRecipe.from_sections(stored.manifest.recipe), data=stored.data_config())
     require(recipe.data.held_out.windows, f"the run held nothing out: {advice}")

@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import InputError
 from ..files import write_whole, writing
 from ..locking import FolderLock, Taken
-from ..model.snapshot import is_checkpoint
+from ..model.storage.checkpoint import is_checkpoint
 
 FORMAT_VERSION = 2
 #: NFS can take a minute to show another node's new file.

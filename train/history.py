@@ -9,23 +9,23 @@ from typing import Any
 from ..data.config import moved_with
 from ..errors import InputError
 from ..model.cost import flops_per_token
-from ..model.loading import StoredModel, open_model
-from ..model.manifest import Change, Cost, History
-from ..model.snapshot import Snapshot, checkpoints_in, run_of
+from ..model.storage.checkpoint import Checkpoint, checkpoints_in, run_of
+from ..model.storage.loading import StoredModel, open_model
+from ..model.storage.manifest import Change, Cost, History
 from .config import TrainRecipe, differences
-from .schedule import rewarm_after
+from .optim.schedule import rewarm_after
 
 #: These alter what a run learns or which checkpoints it keeps, so only a key that is typed may change them.
 DELIBERATE_KEYS = ("optim.", "loss.", "draft.", "checkpoint.", "train.steps", "train.skip_batches", "train.precision")
 
 
-def changed_keys(stored: Snapshot, recipe: TrainRecipe, keys: tuple[str, ...]) -> dict[str, tuple[Any, Any]]:
+def changed_keys(stored: Checkpoint, recipe: TrainRecipe, keys: tuple[str, ...]) -> dict[str, tuple[Any, Any]]:
     """A key that ends in a dot stands for its section."""
     found = differences(TrainRecipe.from_sections(stored.manifest.recipe).settings(), recipe.settings())
     return {key: values for key, values in found.items() if key.startswith(keys)}
 
 
-def names_its_parent(recipe: TrainRecipe, stored: Snapshot) -> bool:
+def names_its_parent(recipe: TrainRecipe, stored: Checkpoint) -> bool:
     """Whether `train.init_from` means what it did, though the parent may be gone or have moved."""
     sections, now = stored.manifest.recipe, recipe.train.init_from
     if not (then := sections["train"]["init_from"]) or not now:
@@ -40,14 +40,14 @@ def names_its_parent(recipe: TrainRecipe, stored: Snapshot) -> bool:
         found = open_model(Path(path))
     except InputError:
         return False
-    return not recipe.has_base and isinstance(found, Snapshot) and found.manifest.sha256 == history_of(stored).parent
+    return not recipe.has_base and isinstance(found, Checkpoint) and found.manifest.sha256 == history_of(stored).parent
 
 
-def history_of(stored: Snapshot) -> History:
+def history_of(stored: Checkpoint) -> History:
     return stored.manifest.history or first_format_history(stored.manifest.recipe, run_of(stored.path))
 
 
-def continued(stored: Snapshot, recipe: TrainRecipe, keys: Iterable[str] = ()) -> History:
+def continued(stored: Checkpoint, recipe: TrainRecipe, keys: Iterable[str] = ()) -> History:
     """The history of a run that goes on from this checkpoint under this recipe."""
     history, before = history_of(stored), TrainRecipe.from_sections(stored.manifest.recipe)
     changed = changed_keys(stored, recipe, (*DELIBERATE_KEYS, *keys))
@@ -57,7 +57,7 @@ def continued(stored: Snapshot, recipe: TrainRecipe, keys: Iterable[str] = ()) -
 
 def cost_of(stored: StoredModel) -> Cost:
     """All that a model's weights have cost, as far as it is on record."""
-    if not isinstance(stored, Snapshot):
+    if not isinstance(stored, Checkpoint):
         return Cost(since=str(stored.path.resolve()))
     manifest, recipe = stored.manifest, TrainRecipe.from_sections(stored.manifest.recipe)
     if manifest.flops_per_token is not None:
@@ -81,8 +81,8 @@ def first_format_history(sections: dict[str, Any], run: Path, flops: float | Non
             if train.init_with == "progress":  # its counts go on from those of the parent's run
                 run_of_parent = parent.parents[1] if parent.parent.name == "checkpoints" else parent
                 saved = checkpoints_in(run_of_parent / "checkpoints")
-                return History(history_of(Snapshot(saved[max(saved)] if saved else parent)).inherited)
-            parent_cost = cost_of(Snapshot(parent))
+                return History(history_of(Checkpoint(saved[max(saved)] if saved else parent)).inherited)
+            parent_cost = cost_of(Checkpoint(parent))
         except InputError:
             parent_cost = Cost(since=str(parent))
     return History(parent_cost.plus(-train.start_step * recipe.tokens_a_step, flops or _flops(recipe), 0))

@@ -13,13 +13,13 @@ from ..errors import InputError
 from ..kernels.backend import using_kernels
 from ..settings import require
 from .config import TrainRecipe, is_due
+from .distributed.lookahead import Lookahead
+from .distributed.ranks import join_ranks
+from .distributed.signals import stop_requests
 from .folder import RunFolder
-from .lookahead import Lookahead
-from .passes import batches_from
-from .profiling import StepProfiler
-from .ranks import join_ranks
-from .reporting import Reporter, say
-from .signals import stop_requests
+from .micro_batches import batches_from
+from .monitoring.profiling import StepProfiler
+from .monitoring.reporting import Reporter, say
 from .start import find_start, refuse_branch_in_place
 from .trainer import Trainer
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..model.snapshot import Snapshot
+from ..model.storage.checkpoint import Checkpoint
 from ..settings import require
 from .config import TrainRecipe, described
 from .history import DELIBERATE_KEYS, changed_keys, names_its_parent
@@ -15,7 +15,7 @@ FIXED_KEYS = (
 )
 
 
-def resumed_recipe(recipe: TrainRecipe, stored: Snapshot) -> TrainRecipe:
+def resumed_recipe(recipe: TrainRecipe, stored: Checkpoint) -> TrainRecipe:
     """With what the run's first start took from its data or its parent."""
     model, train = recipe.model, recipe.train
     if train.init_from:
@@ -25,7 +25,7 @@ def resumed_recipe(recipe: TrainRecipe, stored: Snapshot) -> TrainRecipe:
     return replace(recipe, model=replace(model, vocab_size=model.vocab_size or stored.config.vocab_size), train=train)
 
 
-def refuse_changes(recipe: TrainRecipe, stored: Snapshot) -> None:
+def refuse_changes(recipe: TrainRecipe, stored: Checkpoint) -> None:
     before, run = TrainRecipe.from_sections(stored.manifest.recipe), recipe.run.dir
     fixed = changed_keys(stored, recipe, (*FIXED_KEYS, *task_class(before).fixed_keys, *task_class(recipe).fixed_keys))
     if names_its_parent(recipe, stored):

@@ -5,21 +5,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..data.corpus import Corpus
-from ..data.pairs import Pairs
+from ..data.pairs.pairs import Pairs
+from ..data.shards.corpus import Corpus
 from ..errors import InputError
 from ..model.initial import InitialWeights
-from ..model.loading import StoredModel, open_model
-from ..model.manifest import Cost, History
-from ..model.snapshot import Snapshot
+from ..model.storage.checkpoint import Checkpoint
+from ..model.storage.loading import StoredModel, open_model
+from ..model.storage.manifest import Cost, History
 from ..model.weights import Weights
 from ..settings import require
 from .checkpoint import newest_sound, verify
 from .config import TrainRecipe, described
 from .datasets import KeptTokenizer, held_out_digest, kept_tokenizer, open_dataset
+from .distributed.ranks import Ranks
 from .folder import RunFolder
 from .history import changed_keys, continued, cost_of, history_of
-from .ranks import Ranks
 from .resuming import refuse_changes, resumed_recipe
 from .tasks import task_class
 from .tasks.task import Task
@@ -41,9 +41,9 @@ class Start:
     tokens: int
     seconds: float = 0.0
     #: Where the optimiser's state comes from, if it does not start empty.
-    optimizer: Snapshot | None = None
+    optimizer: Checkpoint | None = None
     #: The run's own checkpoint, and newer ones that are damaged.
-    resumed: Snapshot | None = None
+    resumed: Checkpoint | None = None
     damaged: list[Path] = field(default_factory=list)
 
 
@@ -86,18 +86,18 @@ def _from_first_step(
     return Start(recipe, task, dataset, tokenizer, task.first_values(weights), history, step, tokens)
 
 
-def _tokens_so_far(stored: Snapshot, dataset: Corpus | Pairs) -> int:
+def _tokens_so_far(stored: Checkpoint, dataset: Corpus | Pairs) -> int:
     if stored.manifest.tokens is not None:
         return stored.manifest.tokens
     return dataset.tokens_in(0, stored.step * stored.manifest.recipe["train"]["batch_size"])
 
 
-def _data_changes(stored: Snapshot, dataset: Corpus | Pairs) -> list[str]:
+def _data_changes(stored: Checkpoint, dataset: Corpus | Pairs) -> list[str]:
     old, new = stored.manifest.data, dataset.identity()
     return [f"{key} changed" for key in sorted(old | new) if old.get(key) != new.get(key)]
 
 
-def _resume(recipe: TrainRecipe, stored: Snapshot, folder: RunFolder, ranks: Ranks, say: Say) -> Start:
+def _resume(recipe: TrainRecipe, stored: Checkpoint, folder: RunFolder, ranks: Ranks, say: Say) -> Start:
     with ranks.together():
         recipe = resumed_recipe(recipe, stored)
         refuse_changes(recipe, stored)
@@ -131,12 +131,12 @@ def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
         recipe = replace(recipe, model=task_class(recipe).architecture(recipe, parent))
         _check_parent(recipe, parent)
     say(f"Starting from {path}, with its architecture and tokenizer.")
-    goes_on = parent if isinstance(parent, Snapshot) and train.init_with == "progress" else None
+    goes_on = parent if isinstance(parent, Checkpoint) and train.init_with == "progress" else None
     of_parent = ranks.from_leader(lambda: kept_tokenizer(parent))
     recipe, dataset = _with_dataset(recipe, ranks, lambda: open_dataset(recipe, of_parent, goes_on))
     tokenizer = ranks.from_leader(lambda: dataset.tokenizer_to_keep(of_parent))
     start = _from_first_step(recipe, dataset, tokenizer, parent, cost_of(parent))
-    if isinstance(parent, Snapshot):
+    if isinstance(parent, Checkpoint):
         verify(parent, ranks, with_optimizer=train.init_with != "weights")
         start.optimizer = None if train.init_with == "weights" else parent
         start.history = replace(start.history, hardware=history_of(parent).hardware)
@@ -154,14 +154,14 @@ def _check_parent(recipe: TrainRecipe, parent: StoredModel) -> None:
     init_with = recipe.train.init_with
     if init_with == "weights":
         return
-    if not isinstance(parent, Snapshot):
+    if not isinstance(parent, Checkpoint):
         raise InputError(f"train.init_with={init_with} needs a checkpoint, and {parent.path} is a model")
     require(parent.has_optimizer, f"{parent.path} has lost its optimiser files, so it needs train.init_with=weights")
     name = parent.manifest.recipe["optim"]["name"]
     require(name == recipe.optim.name, f"optim.name is {recipe.optim.name}, but {parent.path} has the state of {name}")
 
 
-def _go_on_from(parent: Snapshot, start: Start) -> None:
+def _go_on_from(parent: Checkpoint, start: Start) -> None:
     """Takes the parent's step, and its place in the data whatever the new batch size."""
     recipe, before = start.recipe, TrainRecipe.from_sections(parent.manifest.recipe)
     changes = described(changed_keys(parent, recipe, ("run.seed", "data.seq_len")))

@@ -9,30 +9,30 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from ..data.corpus import Batch
-from ..data.manifest import digest
-from ..data.tokenizer import Tokenizer
+from ..data.shards.corpus import Batch
+from ..data.shards.manifest import digest
+from ..data.tokenize.tokenizer import Tokenizer
 from ..files import write_whole
 from ..kernels.attention import attention_backend
 from ..kernels.check import Sizes, check_kernels
 from ..kernels.routes.ops import route_backend
 from ..model.config import ModelConfig
-from ..model.manifest import Manifest
-from ..model.snapshot import OPTIMIZER, WEIGHTS
+from ..model.storage.checkpoint import OPTIMIZER, WEIGHTS
+from ..model.storage.manifest import Manifest
 from .checkpoint import Checkpointer, set_aside
 from .config import described, is_due
+from .distributed.hardware import describe_job, keep_freed_memory, peak_flops
+from .distributed.ranks import Ranks
+from .distributed.sharding import compute_dtype, fill_shards, prepare
+from .distributed.tuning import settle
 from .folder import FORMAT_VERSION, RunFolder
-from .hardware import describe_job, keep_freed_memory, peak_flops
-from .optimizer import Optimizer
-from .passes import Split, accumulate_gradients, longest_first, micro_batch_rows, split, trimmed
-from .ranks import Ranks
-from .reporting import say
-from .schedule import rate_factor
-from .sharding import compute_dtype, fill_shards, prepare
+from .micro_batches import Split, accumulate_gradients, longest_first, micro_batch_rows, split, trimmed
+from .monitoring.reporting import say
+from .monitoring.validation import Validator
+from .optim.optimizer import Optimizer
+from .optim.schedule import lr_factor
 from .start import Start
 from .tasks.task import Measurement
-from .tuning import settle
-from .validation import Validator
 
 
 def kernel_sizes(model: ModelConfig) -> Sizes:
@@ -112,10 +112,10 @@ class Trainer:
             failure=None,
         )
         layout = f"{ranks.replicas} x {ranks.shards}" if ranks.replicas > 1 else str(ranks.world)
-        passes, rows = micro_batch_rows(self.config, ranks.world)
+        micro_batches, rows = micro_batch_rows(self.config, ranks.world)
         say(
             f"{recipe.run.name}: {size}; {'FSDP2' if isinstance(self.model, FSDPModule) else 'unsharded'} on {layout} "
-            f"{ranks.device.type} rank(s) in {str(self.dtype).removeprefix('torch.')}; {passes} micro-batch(es) of "
+            f"{ranks.device.type} rank(s) in {str(self.dtype).removeprefix('torch.')}; {micro_batches} micro-batch(es) of "
             f"{rows}; {self._backends()}"
         )
         for line in self.dataset.summary(recipe.data_position(recipe.train.steps) + recipe.train.batch_size):
@@ -147,7 +147,7 @@ class Trainer:
         self.step += 1
         self.tokens += self.dataset.tokens_in(self.recipe.data_position(self.step), self.config.batch_size)
         loss, terms = accumulate_gradients(self.model, self.objective, parts, self.config, self.ranks, before_last)
-        norm = self.optimizer.step(rate_factor(self.recipe, self.step, self.history.rewarm), loss)
+        norm = self.optimizer.step(lr_factor(self.recipe, self.step, self.history.rewarm), loss)
         self.sample = parts.micro_batches[0].split(1)[0]
         named = {f"loss/{name}": term for name, term in zip(self.objective.names, terms, strict=True)}
         return {"loss/total": loss, **named, "grad_norm": norm, "skipped_steps": self.optimizer.guard.skipped}
@@ -160,7 +160,7 @@ class Trainer:
         row = {
             "step": self.step,
             "tokens": self.tokens,
-            "lr": recipe.optim.lr * rate_factor(recipe, self.step, self.history.rewarm),
+            "lr": recipe.optim.lr * lr_factor(recipe, self.step, self.history.rewarm),
             "tokens_per_s": tokens_per_s,
             "mfu": tokens_per_s * self.task.flops_per_token / self.peak_flops,
             "seconds": self.seconds,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..native import build
+from ..cpp import build
 
 NAME = "C++"
 #: The types of state that the library has, and how its functions are named for each.

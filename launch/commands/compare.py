@@ -25,9 +25,10 @@ def compare(
 
     Example: ncp compare runs/plain runs/ncp
     """
-    from ...analysis import compare as comparison
-    from ...analysis.records import load_groups, printable
-    from ...analysis.tables import differences_table, result_tables
+    from ...analysis.experiments import compare as comparison
+    from ...analysis.experiments.records import load_groups
+    from ...analysis.experiments.tables import differences_table, result_tables
+    from ...analysis.table import printable
 
     groups = load_groups(runs, split_lone=True)
     require(len(runs) > 1 or len(groups) > 1, "name a baseline and at least one more run")

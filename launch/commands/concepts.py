@@ -24,7 +24,7 @@ def concepts(
 
     Example: ncp concepts runs/first --segment 1 --top 4
     """
-    from ...analysis.concept_spans import Query, shared_codes, spans_table
+    from ...analysis.eval.concept_spans import Query, shared_codes, spans_table
 
     result = shared_codes(model, Query(segment, code or (), top, examples, tokens), text, tokenizer)
     print(json.dumps(result, indent=1) if as_json else spans_table(result).text())

@@ -9,8 +9,8 @@ from ...errors import InputError
 from .terminal import harmless
 
 if TYPE_CHECKING:
-    from ...data.corpus import Corpus
-    from ...data.pairs import Pairs
+    from ...data.pairs.pairs import Pairs
+    from ...data.shards.corpus import Corpus
 
 
 def data(
@@ -26,7 +26,7 @@ def data(
 
     Example: ncp data runs/mine/recipe.yaml --step 1200
     """
-    from ...data.pairs import Pairs
+    from ...data.pairs.pairs import Pairs
     from ...train.datasets import dataset_of
     from ..recipe import load_recipe
 
@@ -52,7 +52,7 @@ def data(
 
 
 def _show_rows(corpus: "Corpus", position: int, rows: list[int], shown: int) -> None:
-    from ...data.tokenizer_files import load_tokenizer
+    from ...data.tokenize.tokenizer_files import load_tokenizer
 
     tokenizer = load_tokenizer(corpus.tokenizer) if corpus.tokenizer else None
     windows = [corpus.window(position + row) for row in rows]

@@ -51,9 +51,9 @@ def eval(
     from ..local import become_ranks, is_worker
 
     become_ranks(LaunchConfig(nproc), sys.argv[1:])
-    from ...analysis.evaluation import Request, evaluate
-    from ...analysis.evaluation_tables import evaluation_tables
-    from ...train.ranks import join_ranks
+    from ...analysis.eval.evaluation import Request, evaluate
+    from ...analysis.eval.tables import evaluation_tables
+    from ...train.distributed.ranks import join_ranks
 
     request = Request(
         model,

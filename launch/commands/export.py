@@ -24,7 +24,7 @@ def export(
 
     Example: ncp export runs/first --out exports/first --precision bf16
     """
-    from ...model.export import export_model
+    from ...model.storage.export import export_model
 
     done = export_model(model, out, precision, tokenizer)
     print(f"Wrote {out}: {done.bytes / 1e6:,.1f} MB of {done.dtype} in {READERS[done.model_type]}.")

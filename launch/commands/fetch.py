@@ -34,7 +34,7 @@ def fetch(
 
     Example: ncp fetch --model allenai/Olmo-3-1025-7B --suite choice
     """
-    from ...analysis.task_loading import choose, load_tasks
+    from ...analysis.eval.task_loading import choose, load_tasks
     from ..recipe import load_recipe
 
     require(recipe or model or suite or task, "name a recipe, or a --model, --suite or --task")
@@ -58,7 +58,7 @@ def fetch(
 
 
 def _fetch_model(name: str) -> None:
-    from ...model.loading import open_model
+    from ...model.storage.loading import open_model
 
     stored = open_model(name)
     print(f"model {name}: {stored.path}")
@@ -66,14 +66,14 @@ def _fetch_model(name: str) -> None:
 
 
 def _fetch_tokenizer(name: str | None) -> None:
-    from ...data.tokenizer_files import is_hub_name, load_tokenizer
+    from ...data.tokenize.tokenizer_files import is_hub_name, load_tokenizer
 
     if name and is_hub_name(name):
         print(f"tokenizer {name}: {load_tokenizer(name).size:,} ids")
 
 
 def _fetch_for_adaptation(recipe: "Recipe") -> None:
-    from ...data.pair_reading import inputs_of
+    from ...data.pairs.reading import inputs_of
     from ..adaptation import check_benchmarks
 
     for name, pairs in recipe.data.pairs.items():
@@ -87,13 +87,13 @@ def _fetch_for_adaptation(recipe: "Recipe") -> None:
 def _fetch_shards(recipe: "Recipe", folder: Path | None) -> None:
     from rich.progress import Progress
 
-    from ...data.mirror import Mirror
+    from ...data.remote.download import Download
     from ..recipe import resolved_yaml
 
-    mirror = Mirror(recipe.data, recipe.adapt.general)
-    total = sum(mirror.sizes.values())
-    amount = f"{len(mirror.sizes):,} files, {total / 1e9:,.2f} GB"
-    if not mirror.needs_network:
+    download = Download(recipe.data, recipe.adapt.general)
+    total = sum(download.sizes.values())
+    amount = f"{len(download.sizes):,} files, {total / 1e9:,.2f} GB"
+    if not download.needs_network:
         print("shards: none are remote")
         return
     if folder is None:
@@ -103,9 +103,9 @@ def _fetch_shards(recipe: "Recipe", folder: Path | None) -> None:
     require(not file.exists() or file.read_bytes().startswith(HEADER.encode()), f"{file} is in the way")
     with Progress(transient=True, disable=not sys.stdout.isatty()) as progress:
         bar = progress.add_task("Copying shards", total=total)
-        for size in mirror.copy(folder):
+        for size in download.copy(folder):
             progress.advance(bar, size)
-    data, general = mirror.local_configs(folder)
+    data, general = download.local_configs(folder)
     local = replace(recipe, data=data, adapt=replace(recipe.adapt, general=general))
     file.write_text(HEADER + resolved_yaml(local), encoding="utf-8")
     print(f"shards: {amount}, in {folder}. Train on them with the recipe {file}")

@@ -11,7 +11,7 @@ from .model_arguments import ComputeType, ModelName, TokenizerName
 from .terminal import harmless
 
 if TYPE_CHECKING:
-    from ...model.text import TextModel
+    from ...model.inference.text import TextModel
 
 
 def generate(
@@ -32,8 +32,9 @@ def generate(
 
     Example: ncp generate runs/first --prompt "def main(" --max-tokens 64 --temperature 0.8
     """
-    from ...model import generation, speculation
-    from ...model.text import TextModel
+    from ...model.drafter import speculation
+    from ...model.inference import generation
+    from ...model.inference.text import TextModel
 
     sampling = generation.Sampling(temperature, top_p)
     require(not any(re.search("[\ud800-\udfff]", each) for each in prompt), "--prompt is not UTF-8 text")
@@ -51,7 +52,7 @@ def generate(
     if (tally := loaded.tally).blocks:
         print(
             f"drafter: mean accepted length {tally.accepted_length:.2f} ({tally.tokens:,} tokens from "
-            f"{tally.blocks:,} blocks); {speculation.speed_up(loaded.model, rows, sampling, tally):.2f}x "
+            f"{tally.blocks:,} blocks); {speculation.speedup(loaded.model, rows, sampling, tally):.2f}x "
             "the speed of cached decoding",
             file=sys.stderr,
         )

@@ -27,11 +27,11 @@ def plan(
 
     Example: ncp plan ncp-8.9b --gpus 64 --gpu h100
     """
-    from ...analysis.plan import make_plan
-    from ...data.corpus import Corpus, short_count
+    from ...analysis.planning.plan import make_plan
+    from ...data.shards.corpus import Corpus, short_count
     from ...errors import InputError
-    from ...model.loading import open_model
-    from ...train.memory import GIB
+    from ...model.storage.loading import open_model
+    from ...train.distributed.memory import GIB
     from ...train.tasks import task_class
     from ..recipe import load_recipe
 

@@ -22,9 +22,9 @@ def report(
 
     Example: ncp report runs/plain runs/ncp --out report.html
     """
-    from ...analysis.concept_spans import Query, shared_codes, spans_table
-    from ...analysis.records import load_groups
-    from ...analysis.report import build_report
+    from ...analysis.eval.concept_spans import Query, shared_codes, spans_table
+    from ...analysis.experiments.records import load_groups
+    from ...analysis.experiments.report import build_report
 
     groups, table = load_groups(runs), None
     if spans:

@@ -21,28 +21,28 @@ def sweep(
 
     Example: ncp sweep ladder-laptop data.paths=shards/mine
     """
-    from ...analysis.sweeps import add_to_index
-    from .. import sweep_jobs
-    from ..sweep import Planner
+    from ...analysis.experiments.sweep_index import add_to_index
+    from ..sweep import execution
+    from ..sweep.planner import Planner
 
     require(not slurm or jobs == 1, "--jobs is for runs on this machine, and does not go with --slurm")
     planner = Planner(name, overrides or [], recipe)
     runs = planner.runs()
     for run in runs:
-        if not dry_run or sweep_jobs.saved_step(run):
-            sweep_jobs.refuse_changed(run, planner.shards(run.recipe))
-    print(sweep_jobs.plan_table(runs, [planner.architecture(run.recipe) for run in runs]).text(), flush=True)
+        if not dry_run or execution.saved_step(run):
+            execution.refuse_changed(run, planner.shards(run.recipe))
+    print(execution.plan_table(runs, [planner.architecture(run.recipe) for run in runs]).text(), flush=True)
     if dry_run:
         return
 
     add_to_index(planner.folder, [run.entry for run in runs])
-    left, folder = [run for run in runs if not sweep_jobs.has_ended(run)], shlex.quote(str(planner.folder))
+    left, folder = [run for run in runs if not execution.has_ended(run)], shlex.quote(str(planner.folder))
     if slurm:
-        sweep_jobs.submit_all(left)
-    elif left := sweep_jobs.run_here(left, jobs):
+        execution.submit_all(left)
+    elif left := execution.run_here(left, jobs):
         print(f"{len(left)} of {len(runs)} runs are unfinished; the same command resumes them.")
         raise typer.Exit(1)
-    if diverged := [run.entry.folder for run in runs if sweep_jobs.has_diverged(run)]:
+    if diverged := [run.entry.folder for run in runs if execution.has_diverged(run)]:
         print(f"Diverged, and not run again: {', '.join(diverged)}. For the others: ncp compare {folder}")
         raise typer.Exit(1)
     print(f"{'When the jobs have finished' if left else 'All runs are finished'}: ncp compare {folder}")

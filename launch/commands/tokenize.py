@@ -15,9 +15,9 @@ import typer
 from ...errors import InputError
 
 if TYPE_CHECKING:
-    from ...data.documents import Input, Record
-    from ...data.manifest import Manifest
-    from ...data.stream import Bookmark
+    from ...data.shards.manifest import Manifest
+    from ...data.tokenize.documents import Input, Record
+    from ...data.tokenize.stream import Bookmark
 
 LOG_SECONDS = 30.0
 BAD_RECORDS_SHOWN = 20
@@ -64,8 +64,8 @@ def tokenize(
     Example: ncp tokenize notes/ web.jsonl.gz --out shards/mine --tokenizer allenai/dolma2-tokenizer
     """
     from ...data.config import absolute_path, is_remote
-    from ...data.documents import Selection, find_inputs
-    from ...data.tokenizing import Settings, tokenize_to_shards
+    from ...data.tokenize.documents import Selection, find_inputs
+    from ...data.tokenize.tokenizing import Settings, tokenize_to_shards
 
     folder = absolute_path(out)
     if is_remote(folder):
@@ -75,10 +75,10 @@ def tokenize(
     selection = Selection(text_field, include or [], exclude or [], subset, split, revision)
     cap = None if max_tokens is None else int(max_tokens)
     settings = Settings(tokenizer, train_vocab, eos, held_out, cap, shard_tokens, selection)
-    found, passed_over = find_inputs(inputs, selection, folder)
-    if passed_over:
-        kinds = ", ".join(f"{count:,} {ending}" for ending, count in passed_over.most_common(5))
-        _say(f"passing over {passed_over.total():,} files of other kinds ({kinds}); --include takes them")
+    found, skipped = find_inputs(inputs, selection, folder)
+    if skipped:
+        kinds = ", ".join(f"{count:,} {ending}" for ending, count in skipped.most_common(5))
+        _say(f"passing over {skipped.total():,} files of other kinds ({kinds}); --include takes them")
 
     empty: set[str] = set()
 
@@ -121,7 +121,7 @@ def _progress(inputs: int, cap: int | None, opening: str) -> Iterator[Callable[[
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-    from ...data.corpus import short_count
+    from ...data.shards.corpus import short_count
 
     console = Console(stderr=True)
     columns = (BarColumn(20), TextColumn("{task.description}"), TimeRemainingColumn())

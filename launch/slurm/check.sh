@@ -6,6 +6,6 @@ set -e
 {{setup}}
 has_clients srun squeue scontrol || exit
 
-"${on_ranks[@]}" "$python" -m ncp.launch.trial devices recipe.yaml
-"${on_ranks[@]}" "$python" -m ncp.launch.trial steps recipe.yaml  # ends in a save
-"${on_ranks[@]}" "$python" -m ncp.launch.trial steps recipe.yaml  # resumes from it
+"${on_ranks[@]}" "$python" -m ncp.launch.slurm.preflight devices recipe.yaml
+"${on_ranks[@]}" "$python" -m ncp.launch.slurm.preflight steps recipe.yaml  # ends in a save
+"${on_ranks[@]}" "$python" -m ncp.launch.slurm.preflight steps recipe.yaml  # resumes from it

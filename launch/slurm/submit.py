@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 
 from ...errors import InputError
-from ...model.snapshot import Damaged, Snapshot, checkpoints_in
+from ...model.storage.checkpoint import Checkpoint, Damaged, checkpoints_in
 from ...settings import require
 from ...train.folder import RunFolder
 from ...train.resuming import refuse_changes, resumed_recipe
@@ -139,5 +139,5 @@ def refuse_before_queuing(recipe: Recipe, run: RunFolder) -> None:
     """What the job would refuse to resume, without the wait."""
     if saved := checkpoints_in(run.checkpoints):
         with suppress(Damaged):  # the job will go back to an earlier one
-            stored = Snapshot(saved[max(saved)])
+            stored = Checkpoint(saved[max(saved)])
             refuse_changes(resumed_recipe(recipe, stored), stored)

@@ -39,10 +39,10 @@ def steps(name, overrides, world, card):
     import torch
     from train_speed import before_each_step
 
-    from ncp.analysis.plan import make_plan
+    from ncp.analysis.planning.plan import make_plan
     from ncp.launch.recipe import load_recipe
     from ncp.train import trainer
-    from ncp.train.memory import total
+    from ncp.train.distributed.memory import total
 
     if world > 1:
         null_gpu.fake_group(world)
@@ -118,7 +118,7 @@ def deep_routes_in_long_chunks():
 def joined():
     import torch.distributed as dist
 
-    from ncp.train.ranks import join_ranks
+    from ncp.train.distributed.ranks import join_ranks
 
     with join_ranks(timeout_minutes=45) as ranks:
         options = [group._get_backend(ranks.device).options for group in (dist.group.WORLD, ranks.shard_group)]

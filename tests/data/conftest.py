@@ -5,8 +5,8 @@ import typer
 from data_server import FaultyServer
 from typer.testing import CliRunner
 
-from ncp.data import retry, storage
-from ncp.data.tokenizer_training import train_tokenizer
+from ncp.data.remote import retry, storage
+from ncp.data.tokenize.tokenizer_training import train_tokenizer
 from ncp.launch.commands.tokenize import tokenize
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from data_shards import counting, take
 
-from ncp.data.corpus import Corpus
+from ncp.data.shards.corpus import Corpus
 from ncp.errors import InputError
 from ncp.launch.commands.data import data
 from ncp.launch.recipe import load_recipe

@@ -12,7 +12,7 @@ from ncp.kernels import attention as module
 from ncp.kernels import flash
 from ncp.kernels.attention import attention, attention_backend, attention_definition
 from ncp.kernels.backend import using_kernels
-from ncp.train.sharding import speed_up
+from ncp.train.distributed.sharding import compile_and_recompute
 
 CPU = torch.device("cpu")
 FLASH_4 = """
@@ -122,7 +122,7 @@ def test_blocks_with_flash_attn_4_compile_whole(recompute, install):
     install(9, "4")
     torch._dynamo.reset()
     model, tokens, graphs = lively_model(**PLAIN), random_tokens(1, 12), []
-    speed_up(model, recompute, compiled=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compile_and_recompute(model, recompute, compiled=True, backend=lambda graph, _: graphs.append(graph) or graph)
     model(tokens)
     assert ["flash_attn_4" in graph.print_readable(print_output=False) for graph in graphs] == [True, True]
 

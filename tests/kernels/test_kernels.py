@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ncp.kernels.check
 from ncp.errors import InputError
-from ncp.kernels import native
+from ncp.kernels import cpp
 from ncp.kernels.backend import using_kernels
 from ncp.kernels.check import TOLERANCE, Sizes, _values_and_gradients, cases, check_kernels, largest_error
 from ncp.kernels.routes import Routing, Sources, StackedSources, by_cpp, by_torch, ops
@@ -66,7 +66,7 @@ def test_a_library_is_built_once_and_again_when_its_source_changes(tmp_path, mon
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
     for answer in 1, 1, 2:
         (tmp_path / "tiny.cpp").write_text(f'extern "C" int answer() {{ return {answer}; }}')
-        assert native.build(tmp_path / "tiny.cpp").answer() == answer
+        assert cpp.build(tmp_path / "tiny.cpp").answer() == answer
     assert len(list((tmp_path / "a cache/ncp").iterdir())) == 2
 
 

@@ -12,7 +12,7 @@ from runs import ncp, on_ranks, write_shards
 from stored_models import TEXT, command, text_model
 
 from ncp.analysis.benchmarks import run_benchmarks
-from ncp.data.template import Template
+from ncp.data.pairs.template import Template
 from ncp.errors import InputError
 from ncp.launch import adaptation
 from ncp.launch.recipe import load_recipe

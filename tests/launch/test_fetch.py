@@ -12,8 +12,8 @@ from models import GOLDEN
 from runs import rows, write_shards
 from stored_models import TEXT, command, small_tokenizer, text_model
 
-from ncp.data import retry
-from ncp.data.corpus import Corpus
+from ncp.data.remote import retry
+from ncp.data.shards.corpus import Corpus
 from ncp.errors import InputError
 from ncp.launch.recipe import load_recipe
 from ncp.model import export_model
@@ -34,7 +34,7 @@ OFFLINE = """
 import sys, torch
 import ncp.model.hf
 from transformers import AutoModelForCausalLM
-from ncp.data.tokenizer_files import load_tokenizer
+from ncp.data.tokenize.tokenizer_files import load_tokenizer
 from ncp.model import TextModel, load_model
 
 for name, branch in ("lab/ncp", "main"), ("lab/ncp@step7", "step7"):

@@ -13,7 +13,7 @@ from ncp.model.config import YarnConfig
 from ncp.model.cost import flops_per_token, parameter_count
 from ncp.model.initial import InitialWeights
 from ncp.model.losses import concept_losses
-from ncp.model.released import stored_tensors
+from ncp.model.storage.ncp_olmo3 import stored_tensors
 from ncp.model.weights import parameter_shapes
 
 RELEASED = ModelConfig(vocab_size=100_278, qk_norm="full")

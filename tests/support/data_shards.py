@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ncp.data.config import DataConfig, HeldOutConfig
-from ncp.data.corpus import Corpus
+from ncp.data.shards.corpus import Corpus
 
 VOCAB = 50_000
 SEQ_LEN = 8

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from models import lively_model
 
-from ncp.model.distillation import DraftTraining
-from ncp.model.draft_config import DraftConfig
+from ncp.model.drafter.config import DraftConfig
+from ncp.model.drafter.distillation import DraftTraining
 
 SMALL_DRAFT = DraftConfig(layers=2, block=5, mixer_rank=3, mixer_group=4, candidates=3, selector_rank=6, anchors=7)
 

@@ -13,10 +13,10 @@ import runs  # noqa: F401  (which has the fork server load PyTorch once)
 import torch
 import torch.distributed as dist
 
-from ncp.model.snapshot import Damaged, Snapshot, checkpoints_in
+from ncp.model.storage.checkpoint import Checkpoint, Damaged, checkpoints_in
 from ncp.train import folder
+from ncp.train.distributed.watchdog import WRITER_THREAD
 from ncp.train.loop import train
-from ncp.train.watchdog import WRITER_THREAD
 
 
 def sound_steps(run_dir):
@@ -24,7 +24,7 @@ def sound_steps(run_dir):
     steps = []
     for step, path in checkpoints_in(Path(run_dir, "checkpoints")).items():
         try:
-            stored = Snapshot(path)
+            stored = Checkpoint(path)
             stored.verify(stored.files(with_optimizer=True))
             steps.append(step)
         except Damaged:

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from ncp.analysis.evaluation import evaluate
+from ncp.analysis.eval.evaluation import evaluate
 from ncp.errors import InputError
-from ncp.model.folder import ModelFolder
+from ncp.model.storage.folder import ModelFolder
+from ncp.train.distributed.ranks import join_ranks
 from ncp.train.loop import train
-from ncp.train.ranks import join_ranks
 
 
 def train_and_count_reads(recipe):

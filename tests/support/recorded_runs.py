@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from ncp.analysis.sweeps import Entry, add_to_index
+from ncp.analysis.experiments.sweep_index import Entry, add_to_index
 from ncp.launch.config import Recipe
 
 STEPS_A_VALIDATION = 10

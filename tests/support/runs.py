@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ncp.launch.recipe import load_recipe
-from ncp.model.snapshot import Snapshot, checkpoints_in
+from ncp.model.storage.checkpoint import Checkpoint, checkpoints_in
 from ncp.train.loop import train
 
 VOCAB = 67
@@ -84,7 +84,7 @@ def saved_steps(run_dir):
 def saved_state(run_dir, step=None):
     """Every weight and optimiser tensor of a checkpoint, whole."""
     saved = checkpoints_in(Path(run_dir) / "checkpoints")
-    stored = Snapshot(saved[step or max(saved)])
+    stored = Checkpoint(saved[step or max(saved)])
     return {
         name: stored.rows(name, shape, 0, shape[0], kind)
         for kind, shapes in stored.manifest.shapes.items()

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 from models import PLAIN, lively_model
 from typer.testing import CliRunner
 
-from ncp.data.tokenizer_training import train_tokenizer
+from ncp.data.tokenize.tokenizer_training import train_tokenizer
 from ncp.launch.cli import app
-from ncp.model.export import write_folder
+from ncp.model.storage.export import write_folder
 
 TEXT = "The quick brown fox jumps over the lazy dog. Señor Müller paid 12 € for 3 apples, and then he went home.\n"
 VOCAB = 290

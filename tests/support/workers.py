@@ -11,18 +11,18 @@ import torch.distributed as dist
 from runs import small_recipe
 from torch.distributed.tensor import DTensor
 
-from ncp.data import sources
+from ncp.data.shards import sources
 from ncp.model.initial import InitialWeights
 from ncp.model.weights import build_empty
-from ncp.train import muon
 from ncp.train.config import TrainConfig
+from ncp.train.distributed.node import allow_sockets
+from ncp.train.distributed.ranks import join_ranks
+from ncp.train.distributed.sharding import fill_shards, local, prepare
 from ncp.train.loop import train
-from ncp.train.node import allow_sockets
+from ncp.train.micro_batches import Split, accumulate_gradients
 from ncp.train.objective import LanguageModelling
-from ncp.train.optimizer import Optimizer
-from ncp.train.passes import Split, accumulate_gradients
-from ncp.train.ranks import join_ranks
-from ncp.train.sharding import fill_shards, local, prepare
+from ncp.train.optim import muon
+from ncp.train.optim.optimizer import Optimizer
 from ncp.train.trainer import Trainer
 
 

@@ -11,13 +11,13 @@ from runs import assert_same_run, results, rows, run, saved_state, saved_steps, 
 from ncp.errors import InputError
 from ncp.launch.recipe import load_recipe
 from ncp.model import load_model
-from ncp.model.loading import open_model
+from ncp.model.storage.loading import open_model
+from ncp.train.distributed.sharding import local
 from ncp.train.loop import train
-from ncp.train.sharding import local
 from ncp.train.trainer import Trainer
 
 QUICK = {"checkpoint.every": 2, "checkpoint.keep": None, "data.held_out.windows": 0}
-STORED = Path(__file__).with_name("stored_runs")
+STORED = Path(__file__).parents[1] / "stored/two-ranks"
 
 
 def contents(folder):

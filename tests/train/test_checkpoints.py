@@ -13,7 +13,7 @@ from jobs import wait_for
 from runs import assert_same_run, on_ranks, results, rows, run, saved_steps, small_recipe
 
 from ncp.errors import InputError
-from ncp.model.manifest import manifest_digest
+from ncp.model.storage.manifest import manifest_digest
 from ncp.train import checkpoint
 from ncp.train.folder import RunFolder
 from ncp.train.trainer import Trainer

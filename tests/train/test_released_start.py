@@ -13,7 +13,7 @@ from stored_models import TEXT, command, text_model
 from ncp.errors import InputError
 from ncp.launch.recipe import load_recipe
 from ncp.model import load_model
-from ncp.model.folder import ModelFolder
+from ncp.model.storage.folder import ModelFolder
 from ncp.model.weights import parameter_shapes
 from ncp.train.loop import train
 

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ncp.data.corpus import Corpus
+from ncp.data.shards.corpus import Corpus
 from ncp.errors import InputError
 from ncp.launch.recipe import load_recipe
 from ncp.model import load_model

@@ -4,20 +4,20 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from ...data.config import DataConfig
-from ...data.corpus import Batch, Corpus, HeldOutSet, read_windows
-from ...data.sources import Window, open_held_out
-from ...data.tokenizer_files import refuse_other_tokenizer
+from ...data.shards.corpus import Batch, Corpus, HeldOutSet, read_windows
+from ...data.shards.sources import Window, open_held_out
+from ...data.tokenize.tokenizer_files import refuse_other_tokenizer
 from ...errors import InputError
-from ...model.loading import StoredModel
-from ...model.manifest import BaseLosses, Manifest
-from ...model.snapshot import Snapshot
+from ...model.storage.checkpoint import Checkpoint
+from ...model.storage.loading import StoredModel
+from ...model.storage.manifest import BaseLosses, Manifest
 from ...model.weights import Weights
 from ...settings import require
 from ..config import TrainRecipe
 from ..datasets import KeptTokenizer, changed_since, held_out_digest
+from ..distributed.ranks import Ranks
+from ..monitoring.validation import Validator
 from ..objective import LanguageModelling
-from ..ranks import Ranks
-from ..validation import Validator
 from .adaptation_methods import AdaptedStart, adaptation_flops, build_adapted
 from .on_base import TaskOnBase
 from .pretraining import Pretraining
@@ -44,13 +44,13 @@ class Adaptation(TaskOnBase):
     def branch(self, parent: StoredModel, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
         super().branch(parent, tokenizer, ranks, say)
         self.before, self.is_new = BaseLosses(), True
-        if isinstance(parent, Snapshot) and parent.manifest.before:  # it was adapted before
+        if isinstance(parent, Checkpoint) and parent.manifest.before:  # it was adapted before
             self.before = replace(_located(parent), losses={})
-        elif isinstance(parent, Snapshot):
+        elif isinstance(parent, Checkpoint):
             self.before = BaseLosses(asdict(parent.data_config()), held_out_digest(parent))
         self.general = ranks.from_leader(lambda: self._general_text(tokenizer, say))
 
-    def resume(self, stored: Snapshot, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
+    def resume(self, stored: Checkpoint, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
         super().resume(stored, tokenizer, ranks, say)
         self.before, self.is_new = _located(stored), False
         self.general = ranks.from_leader(lambda: self._general_text(tokenizer, say))
@@ -112,7 +112,7 @@ class Adaptation(TaskOnBase):
         return replace(super().add_to(manifest), before=self.before)
 
 
-def _located(stored: Snapshot) -> BaseLosses:
+def _located(stored: Checkpoint) -> BaseLosses:
     """With the base's data where it is now."""
     before = stored.manifest.before
     assert before is not None

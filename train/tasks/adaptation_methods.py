@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ...extras import needed
-from ...model.adapted import LORA_A, LORA_B, LORA_BASE
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token
 from ...model.initial import cut_normal_rows
 from ...model.network import LanguageModel
+from ...model.storage.adapted import LORA_A, LORA_B, LORA_BASE
 from ...model.weights import Weights, build_empty, parameter_shapes
 from ...settings import require
 from ..adapt_config import AdaptConfig

@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 from ...model.cost import flops_per_token
-from ...model.distillation import DraftTraining, choose_blocks
-from ...model.draft_config import GRAPH_KEYS, DraftConfig
-from ...model.drafter import DrafterStart
+from ...model.drafter.config import ARCHITECTURE_KEYS, DraftConfig
+from ...model.drafter.distillation import DraftTraining, choose_blocks
+from ...model.drafter.network import DrafterStart
 from ...model.weights import Weights
 from ..config import TrainRecipe
 from ..objective import Measured, Sequences
@@ -14,7 +14,7 @@ from .on_base import TaskOnBase
 
 
 class DrafterTraining(TaskOnBase):
-    fixed_keys = GRAPH_KEYS
+    fixed_keys = ARCHITECTURE_KEYS
 
     def __init__(self, recipe: TrainRecipe) -> None:
         super().__init__(recipe)

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ...model.base import base_at, keep_weights, weights_digest
 from ...model.config import ModelConfig
-from ...model.hub import is_hub_model
-from ...model.loading import StoredModel, context_length, open_base, open_model
-from ...model.manifest import Base, Manifest
-from ...model.snapshot import Snapshot, run_of
+from ...model.storage.base import base_at, keep_weights, weights_digest
+from ...model.storage.checkpoint import Checkpoint, run_of
+from ...model.storage.hub import is_hub_model
+from ...model.storage.loading import StoredModel, context_length, open_base, open_model
+from ...model.storage.manifest import Base, Manifest
 from ..config import TrainRecipe
 from ..datasets import KeptTokenizer
+from ..distributed.ranks import Ranks
 from ..history import names_its_parent
-from ..ranks import Ranks
 from .pretraining import refuse_other_architecture
 from .task import Say, Task
 
@@ -39,14 +39,14 @@ class TaskOnBase(Task):
 
     def _identify(self, parent: StoredModel) -> Base:
         name, run = str(self.recipe.train.init_from), Path(str(self.recipe.run.dir))
-        if self.needs_base_later and isinstance(parent, Snapshot) and run_of(parent.path) != parent.path.resolve():
+        if self.needs_base_later and isinstance(parent, Checkpoint) and run_of(parent.path) != parent.path.resolve():
             keep_weights(parent, run)
         # The Hub's cache names a model's folder after its commit.
         hub_name = f"{name.partition('@')[0]}@{parent.path.name}" if is_hub_model(name) else None
         base = Base(weights_digest(parent.config, parent), hub_name=hub_name, context=context_length(parent))
         return base_at(base, parent.path, run)
 
-    def resume(self, stored: Snapshot, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
+    def resume(self, stored: Checkpoint, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
         assert stored.manifest.base is not None
         recipe, self.base = self.recipe, stored.manifest.base
         new_place = None if names_its_parent(recipe, stored) else recipe.train.init_from

@@ -5,11 +5,11 @@ from functools import partial
 
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token
-from ...model.loading import StoredModel, context_length
+from ...model.storage.loading import StoredModel, context_length
 from ...model.weights import build_empty
 from ...settings import require
-from ..attention_stats import attention_stats
 from ..config import TrainRecipe, described, differences, flat, is_due
+from ..monitoring.attention_stats import attention_stats
 from ..objective import LanguageModelling, Sequences
 from .task import Measurement, Task
 

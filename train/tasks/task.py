@@ -6,17 +6,17 @@ from typing import ClassVar
 
 from torch import nn
 
-from ...data.corpus import HeldOutSet
+from ...data.shards.corpus import HeldOutSet
 from ...model.config import ModelConfig
-from ...model.loading import StoredModel
-from ...model.manifest import Manifest
-from ...model.snapshot import Snapshot
+from ...model.storage.checkpoint import Checkpoint
+from ...model.storage.loading import StoredModel
+from ...model.storage.manifest import Manifest
 from ...model.weights import Weights
 from ..config import TrainRecipe
 from ..datasets import KeptTokenizer
+from ..distributed.ranks import Ranks
+from ..monitoring.validation import Validator
 from ..objective import Objective, Sequences
-from ..ranks import Ranks
-from ..validation import Validator
 
 Say = Callable[[str], None]
 Measurement = Callable[[], dict[str, float]]
@@ -51,7 +51,7 @@ class Task(ABC):
     def branch(self, parent: StoredModel, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:  # noqa: B027
         """Called on all ranks when the run starts from `train.init_from`."""
 
-    def resume(self, stored: Snapshot, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:  # noqa: B027
+    def resume(self, stored: Checkpoint, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:  # noqa: B027
         """Called on all ranks when the run goes on from its own checkpoint."""
 
     def begin(self, held_out: Validator, validator_of: Callable[[HeldOutSet], Validator], say: Say) -> None:

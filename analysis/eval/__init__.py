@@ -1,0 +1,1 @@
+"""What a model is worth: its loss on text, its concepts, and its scores on benchmarks."""

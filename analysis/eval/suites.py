@@ -1,0 +1,80 @@
+"""Suites: lists of lm-eval tasks with their shots and metrics fixed, and the average over them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...errors import InputError
+from ...settings import require, suggestion
+
+BUNDLED = Path(__file__).parents[2] / "configs" / "suites"
+FORMAT_VERSION = 1
+_KINDS = {"task": str, "shots": int, "metric": str, "settings": dict, "subsets": list}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """One row of the results."""
+
+    #: An lm-eval task, group or tag, or a task's YAML file.
+    task: str
+    #: None keeps the task's own number.
+    shots: int | None = None
+    #: `METRIC` or `METRIC,FILTER`; None takes the task's first.
+    metric: str | None = None
+    #: Changes to the config of one of lm-eval's tasks.
+    settings: dict[str, Any] = field(default_factory=dict)
+    #: The task runs once on each of these subsets of its data set.
+    subsets: list[str] = field(default_factory=list)
+
+
+def is_task_file(task: str) -> bool:
+    return task.lower().endswith((".yaml", ".yml"))
+
+
+def bundled_suites() -> list[str]:
+    return sorted(path.stem for path in BUNDLED.glob("*.yaml"))
+
+
+def load_suite(name: str) -> tuple[str, dict[str, Benchmark]]:
+    """From a bundled name or a file. Returns the suite's name and its rows."""
+    names = bundled_suites()
+    path = BUNDLED / f"{name}.yaml" if name in names else Path(name).expanduser()
+    require(path.is_file(), f"there is no suite {name}{suggestion(name, names)} (bundled: {', '.join(names)})")
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    rows = content.get("tasks") if isinstance(content, dict) else None
+    if not rows or not isinstance(rows, dict):
+        raise InputError(f"{path} is not a suite: it needs `tasks:`, with a name and its settings for each")
+    version = content.get("version", FORMAT_VERSION)
+    require(version == FORMAT_VERSION, f"{path} has suite format {version}, and this release reads {FORMAT_VERSION}")
+    for key in content.keys() - {"version", "tasks"}:
+        raise InputError(f"{path}: unknown key {key}; a suite has `version` and `tasks`")
+    return path.stem, {str(row): _benchmark(path, str(row), values) for row, values in rows.items()}
+
+
+def _benchmark(path: Path, row: str, values: Any) -> Benchmark:
+    place = f"{path}: tasks.{row}"
+    require(isinstance(values, dict), f"{place} must hold keys and values")
+    for key, value in values.items():
+        require(key in _KINDS, f"{place} has the unknown key {key}{suggestion(str(key), _KINDS)}")
+        require(type(value) is _KINDS[key], f"{place}.{key} must be of type {_KINDS[key].__name__}, not {value!r}")
+    require({"shots", "metric"} <= values.keys(), f"{place} must fix both shots and metric")
+    require(values["shots"] >= 0, f"{place}.shots must be 0 or more")
+    found = Benchmark(**{"task": row, **values})
+    return replace(found, task=str(path.parent / Path(found.task).expanduser())) if is_task_file(found.task) else found
+
+
+def average(figures: Sequence[dict[str, Any]]) -> dict[str, float | None]:
+    """With equal weights. The standard error takes the parts as independent."""
+    scores, errors = ([each[key] for each in figures] for key in ("score", "stderr"))
+    return {
+        "score": None if None in scores else math.fsum(scores) / len(scores),
+        "stderr": None if None in errors else math.hypot(*errors) / len(errors),
+    }

@@ -1,0 +1,1 @@
+"""Runs side by side: comparisons, scaling fits and the report."""

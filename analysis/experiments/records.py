@@ -1,0 +1,225 @@
+"""What finished and running runs have recorded, grouped so that each group differs in its seed alone."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from ...data.tokenize.tokenizer_files import load_tokenizer
+from ...errors import InputError
+from ...model.storage.checkpoint import Checkpoint, checkpoints_in
+from ...model.storage.manifest import History
+from ...settings import require, suggestion
+from ...train.config import TrainRecipe, flat
+from ...train.config import differences as changed_values
+from ...train.folder import RunFolder
+from ...train.history import first_format_history
+from .sweep_index import Entry, read_index
+
+LOSS = "val/ntp"
+#: What a run spends, and how each is named for people.
+COSTS = {"token": "tokens", "flop": "FLOPs", "time": "training seconds"}
+_FIELDS = {"token": "tokens", "flop": "flops", "time": "seconds"}
+_NAMING = ("run.name", "run.dir", "run.seed")
+#: These may change a run's speed, but not what it computes.
+_INCIDENTAL = (
+    *("launch.", "log.", "checkpoint.", "train.stop_at", "train.timeout_minutes", "train.micro_batch_size"),
+    *("train.kernels", "train.compile", "train.recompute", "train.shard_size", "train.reshard"),
+)
+_SHELL_TEXT = ("launch.setup", "launch.options", "launch.srun_options", "launch.wrapper")
+
+
+def _read_sections(folder: RunFolder) -> dict[str, Any]:
+    try:
+        stored = yaml.safe_load(folder.recipe.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"cannot read {folder.recipe}: {error}") from None
+    require(isinstance(stored, dict) and "data" in stored, f"{folder.recipe} is not a recipe")
+    return stored
+
+
+def read_recipe(folder: RunFolder) -> dict[str, Any]:
+    """By dotted keys. Options added since the run have their defaults."""
+    return TrainRecipe().settings() | flat(_read_sections(folder))
+
+
+def essentials(recipe: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in recipe.items() if not key.startswith((*_NAMING, *_INCIDENTAL))}
+
+
+def shown(key: str, value: Any) -> Any:
+    """Reports get passed on, while set-up lines and addresses can hold secrets."""
+    if isinstance(value, list):
+        return [shown(key, each) for each in value]
+    if not isinstance(value, str):
+        return value
+    return "(not shown)" if key in _SHELL_TEXT else re.sub(r"(://)(?:[^/]*@)?([^?]*).*", r"\1\2", value)
+
+
+class Run:
+    def __init__(self, path: Path, entry: Entry | None = None) -> None:
+        folder = RunFolder(path)
+        self.path, self.entry, self.about = path, entry, folder.about()
+        require("held_out" in self.about, f"{path} is neither a sweep's folder nor that of a run that has started")
+        self.recipe, self.rows = read_recipe(folder), folder.rows()
+        self.name, self.seed = str(self.recipe["run.name"]), self.recipe["run.seed"]
+        if history := self.about.get("history"):
+            self.history = History.read(**history)
+        else:
+            self.history = first_format_history(_read_sections(folder), path, self.about["flops_per_token"])
+        self.validations = [row for row in self.rows if LOSS in row]
+
+    def values(self, key: str) -> np.ndarray:
+        """From the rows that have the key; NaN where it was not finite."""
+        return np.array([row[key] for row in self.rows if key in row], dtype=float)
+
+    def spent(self, cost: str, key: str = LOSS) -> np.ndarray:
+        """All that its weights had cost at each row that has the key, with what they inherited."""
+        rows, flops = [row for row in self.rows if key in row], self.about["flops_per_token"]
+        costs = (self.history.inherited.plus(row["tokens"], flops, row["seconds"]) for row in rows)
+        return np.array([getattr(each, _FIELDS[cost]) for each in costs], dtype=float)
+
+    def unlike(self, other: "Run", cost: str) -> str | None:
+        """Why this cost does not compare between the two."""
+        if self.history.inherited.since != other.history.inherited.since:
+            return f"it is not known what {self.history.inherited.since or other.history.inherited.since} cost to train"
+        if cost == "time" and self.history.hardware != other.history.hardware:
+            kinds = (" and ".join(each.history.hardware) or "hardware that is not on record" for each in (self, other))
+            return "it ran on {}, and the baseline on {}".format(*kinds)
+        return None
+
+    def latest(self, prefix: str) -> dict[str, float]:
+        """The keys under this prefix, without it, in the last row that has any."""
+        having = (row for row in reversed(self.rows) if any(key.startswith(prefix) for key in row))
+        row: dict[str, Any] = next(having, {})
+        found = {key.removeprefix(prefix): value for key, value in row.items() if key.startswith(prefix)}
+        return {key: math.nan if value is None else value for key, value in found.items()}
+
+    @property
+    def state(self) -> str:
+        if self.about.get("failure") or (self.validations and self.validations[-1][LOSS] is None):
+            return "diverged"
+        is_over = self.validations and self.validations[-1]["step"] >= self.recipe["train.steps"]
+        return "finished" if is_over else "unfinished"
+
+    @property
+    def final_loss(self) -> float | None:
+        return self.validations[-1][LOSS] if self.state == "finished" else None
+
+    @cached_property
+    def tokenizer(self) -> str | None:
+        saved = checkpoints_in(RunFolder(self.path).checkpoints)
+        return Checkpoint(saved[max(saved)]).tokenizer if saved else self.recipe["data.tokenizer"]
+
+
+@dataclass
+class Group:
+    name: str
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def entry(self) -> Entry:
+        return self.runs[0].entry or Entry("", self.name)
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.state == "finished"]
+
+
+def _runs_in(path: Path) -> list[Run]:
+    require(path.is_dir(), f"there is no run or sweep folder at {path}")
+    if entries := read_index(path):
+        started = [each for each in entries if "held_out" in RunFolder(path / each.folder).about()]
+        require(started, f"no run of the sweep in {path} has started")
+        return [Run(path / each.folder, each) for each in started]
+    return [Run(path, next((each for each in read_index(path.parent) if each.folder == path.name), None))]
+
+
+def _is_another_seed(run: Run, group: Group) -> bool:
+    first = group.runs[0]
+    same_label = not (run.entry and first.entry) or run.entry.group == first.entry.group
+    is_new = all(run.seed != each.seed for each in group.runs)
+    one, other = ([change for change in each.history.changes if essentials({change.key: 0})] for each in (run, first))
+    same_course = one == other and not _has_other_data(run, first)
+    return same_label and is_new and same_course and essentials(run.recipe) == essentials(first.recipe)
+
+
+def _has_other_data(run: Run, other: Run) -> bool:
+    return len({run.about.get("data"), other.about.get("data")} - {None}) > 1
+
+
+def load_groups(paths: Sequence[str | Path], split_lone: bool = False) -> list[Group]:
+    """In the order given. A sweep's folder stands for all of its runs that have started.
+
+    With `split_lone`, runs that would all fall in one group get one each, so that there is something to compare.
+    """
+    runs = {run.path: run for path in paths for run in _runs_in(Path(path).expanduser().resolve())}
+    groups: list[Group] = []
+    for run in runs.values():
+        if (group := next((each for each in groups if _is_another_seed(run, each)), None)) is None:
+            groups.append(group := Group(run.entry.group if run.entry else run.name))
+        group.runs.append(run)
+    if split_lone and len(groups) == 1:
+        groups = [Group(run.name, [run]) for run in runs.values()]
+    _tell_apart(groups, lambda group: group.runs[0].path)
+    _tell_apart(list(runs.values()), lambda run: run.path)
+    return groups
+
+
+def _tell_apart(named: Sequence[Any], path_of: Callable[[Any], Path]) -> None:
+    """Those that share a name take as much of the end of their folder's path as it needs."""
+    for depth in range(1, max(len(path_of(each).parts) for each in named) + 1):
+        uses = Counter(each.name for each in named)
+        for each in named:
+            each.name = str(Path(*path_of(each).parts[-depth:])) if uses[each.name] > 1 else each.name
+
+
+def choose(names: Sequence[str], wanted: str | None) -> str:
+    """The baseline's name: the first, unless another is wanted."""
+    if wanted is not None:
+        require(wanted in names, f"there is no {wanted} to be the baseline{suggestion(wanted, names)}")
+    return wanted or names[0]
+
+
+def require_comparable(runs: Sequence[Run]) -> None:
+    """Losses mean the same only on the same windows, in ids that mean the same."""
+    by_content: dict[str | bytes, Run] = {}
+    for run in runs:
+        require(run.recipe["data.held_out.windows"], f"{run.path} has no held-out loss: data.held_out.windows is 0")
+        if run.tokenizer is not None:
+            file = Path(run.tokenizer)
+            by_content.setdefault(file.read_bytes() if file.is_file() else run.tokenizer, run)
+    if len(by_content) > 1:
+        first, *others = by_content.values()
+        for other in others:
+            difference = load_tokenizer(str(first.tokenizer)).difference(load_tokenizer(str(other.tokenizer)))
+            require(
+                not difference,
+                f"{first.path} and {other.path} have different tokenizers, so their losses do not compare",
+            )
+    for run in runs:
+        require(
+            run.about["held_out"] == runs[0].about["held_out"],
+            f"{runs[0].path} and {run.path} were measured on different held-out windows, so their losses do not "
+            "compare; runs need the same data.held_out, data.seq_len and held-out shards",
+        )
+
+
+def differences(base: Run, runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
+    """Every key but the names and the seed in which some run differs from `base`, and the values that it takes."""
+    found: dict[str, dict[str, Any]] = {}
+    for run in runs:
+        differing = {key: pair for key, pair in changed_values(base.recipe, run.recipe).items() if key not in _NAMING}
+        if _has_other_data(run, base) and not any(key.startswith("data.") for key in differing):
+            differing["digest of the training data"] = base.about["data"], run.about["data"]
+        for key, (theirs, own) in differing.items():
+            values = found.setdefault(key, {"baseline": shown(key, theirs), "values": []})["values"]
+            values += [shown(key, own)] * (shown(key, own) not in values)
+    return found

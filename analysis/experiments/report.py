@@ -1,0 +1,170 @@
+"""One HTML file, with its plots inside it and no scripts, for a run or a comparison."""
+
+import base64
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from ...data.shards.corpus import short_count
+from ...errors import InputError
+from ...files import write_whole
+from ...settings import require
+from ...train.config import setting_text
+from ..table import Table, number, printable
+from . import figures
+from .compare import change_notes, compare
+from .records import Group, shown
+from .tables import differences_table, probes_table, result_tables, rungs_table
+
+_HEAD = f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="generator" content="{figures.SIGNATURE}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+body {{ font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 72rem; margin: 2rem auto;
+       padding: 0 1rem }}
+h1, h2, p {{ overflow-wrap: anywhere }}
+h2 {{ margin-top: 2.2rem; font-size: 1.2rem; border-bottom: 1px solid #ddd }}
+img {{ width: 100% }}
+p {{ color: #555 }}
+p.note {{ color: #222; background: #fff6dd; padding: .4rem .7rem }}
+div {{ overflow-x: auto }}
+summary {{ cursor: pointer; margin-top: .8rem }}
+table {{ border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }}
+th, td {{ text-align: left; padding: .2rem .6rem; border-bottom: 1px solid #eee; vertical-align: bottom }}
+td {{ white-space: pre }}
+</style>
+"""
+
+
+def _tag(name: str, text: str, attributes: str = "") -> str:
+    """All text reaches the page through here."""
+    return f"<{name}{attributes}>{escape(printable(text))}</{name}>"
+
+
+def _table(table: Table) -> str:
+    rows = [[_tag("th", cell) for cell in table.header], *([_tag("td", cell) for cell in row] for row in table.rows)]
+    body = "\n".join(f"<tr>{''.join(row)}</tr>" for row in rows)
+    return f"<div><table>\n{body}\n</table></div>" + (_tag("p", table.caption) if table.caption else "")
+
+
+class Page:
+    def __init__(self, title: str) -> None:
+        self.parts = [_HEAD, _tag("title", title), _tag("h1", title)]
+        #: SVG text by file name.
+        self.plots: dict[str, str] = {}
+
+    def table(self, table: Table) -> None:
+        if table.rows:
+            self.parts += [_tag("h2", table.title), _table(table)]
+
+    def folded(self, title: str, content: str, is_open: bool = False) -> None:
+        self.parts.append(f"<details{' open' * is_open}>{_tag('summary', title)}{content}</details>")
+
+    def image(self, name: str, figure: figures.Figure) -> str:
+        self.plots[f"{name}.svg"] = svg = figures.to_svg(figure)
+        return f'<img alt="{name} plot" src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}">'
+
+    def plot(self, name: str, figure: figures.Figure | None, title: str = "", caption: str = "") -> None:
+        if figure is not None:
+            self.parts += [_tag("h2", title) if title else "", self.image(name, figure)]
+            self.parts.append(_tag("p", caption) if caption else "")
+
+    def write(self, path: Path, plots_folder: Path | None = None) -> None:
+        files = {path: "\n".join(self.parts) + "\n</html>\n"}
+        if plots_folder is not None:
+            files |= {plots_folder / name: svg for name, svg in self.plots.items()}
+        try:
+            for file in files:
+                _refuse_foreign(file)
+            for file, text in files.items():
+                file.parent.mkdir(parents=True, exist_ok=True)
+                write_whole(file, text)
+        except OSError as error:
+            raise InputError(f"cannot write the report: {error}") from None
+
+
+def _refuse_foreign(path: Path) -> None:
+    if path.exists():
+        require(path.is_file(), f"{path} is not a file; name the report's file, such as {path / 'report.html'}")
+        with path.open("rb") as file:
+            is_ours = figures.SIGNATURE.encode() in file.read(2048)
+        require(is_ours, f"{path} is not from `ncp report`, and would be lost; choose another name")
+
+
+def _runs_table(groups: Sequence[Group]) -> Table:
+    rows = []
+    for group in groups:
+        for run in group.runs:
+            last: dict[str, Any] = run.rows[-1] if run.rows else {}
+            rows.append(
+                [
+                    *(
+                        group.name,
+                        str(run.seed),
+                        run.state,
+                        f"{last.get('step', 0):,} of {run.recipe['train.steps']:,}",
+                    ),
+                    *(short_count(run.about["parameters"]), short_count(last.get("tokens", 0))),
+                    *(number(last.get("seconds"), ",.0f"), number(run.latest("val/").get("ntp"), ".4f")),
+                ]
+            )
+    return Table("Runs", ["run", "seed", "state", "steps", "parameters", "tokens", "seconds", "held-out loss"], rows)
+
+
+def _add_comparison(page: Page, groups: Sequence[Group], result: dict[str, Any]) -> None:
+    page.parts += [_tag("p", note, ' class="note"') for note in result["notes"]]
+    for table in result_tables(result):
+        page.table(table)
+    if "isoflop" in result:
+        page.plot("isoflop", figures.isoflop(result), caption="Stars are optima; hollow ones lie at the grid's edge.")
+    else:
+        caption = "Dots are means, ticks are single seeds, and bars are 95% intervals."
+        page.plot("ladder", figures.ladder(result), caption=caption)
+    if (rungs := rungs_table(groups)).rows:
+        page.folded(rungs.title, _table(rungs), is_open=True)
+
+
+def _add_routes(page: Page, groups: Sequence[Group]) -> None:
+    drawn = [(group, figure) for group in groups if (figure := figures.routes(group)) is not None]
+    if drawn:
+        caption = (
+            "The mean weight that each layer gives each source, in the first seed: blue above 0 and red below. "
+            "Within a stack, source 0 is its input and source n is the output of layer n."
+        )
+        page.parts += [_tag("h2", "Route weights"), _tag("p", caption)]
+    for index, (group, figure) in enumerate(drawn, 1):
+        page.folded(group.name, page.image(f"routes-{index}", figure), len(drawn) <= 2 or group.name == "ncp")
+
+
+def build_report(groups: Sequence[Group], baseline: str | None = None, spans: Table | None = None) -> Page:
+    result = compare(groups, baseline) if len(groups) > 1 else {}
+    page = Page(f"Comparison with {result['baseline']}" if result else groups[0].name)
+    target = next((each["final_loss"] for each in result.get("groups", []) if each["name"] == result["baseline"]), None)
+    with figures.drawing():
+        if result:
+            _add_comparison(page, groups, result)
+        else:
+            page.parts += [_tag("p", note, ' class="note"') for note in change_notes(groups[0].runs)]
+            page.table(_runs_table(groups))
+        page.plot("loss", figures.loss(groups, target), "Held-out loss", "Each line is the mean over a run's seeds.")
+        if not result:
+            page.plot("training", figures.training(groups[0]), "Training")
+        page.table(probes_table(groups))
+        page.plot("probes", figures.probes(groups))
+        if spans is not None:
+            page.table(spans)
+        page.plot("attention", figures.attention(groups), "Attention logits")
+        _add_routes(page, groups)
+
+    page.parts.append(_tag("h2", "Recipes"))
+    if result:
+        for table in differences_table(result), _runs_table(groups):
+            page.folded(table.title, _table(table), is_open=len(table.rows) <= 20)
+    first = next((group for group in groups if group.name == result.get("baseline")), groups[0])
+    rows = [[key, setting_text(shown(key, value))] for key, value in first.runs[0].recipe.items()]
+    page.folded(f"The recipe of {first.name}", _table(Table("", ["key", "value"], rows)))
+    return page

@@ -1,0 +1,1 @@
+"""Prompt and response pairs as a data set."""

@@ -1,0 +1,1 @@
+"""Bytes from folders, web servers and object stores."""

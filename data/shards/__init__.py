@@ -1,0 +1,1 @@
+"""Token shards as a data set: finding, checking and reading them."""

@@ -1,0 +1,205 @@
+"""A recipe's shards, opened, checked, and cut into training windows and held-out windows."""
+
+from bisect import bisect_right
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain
+from typing import NamedTuple, TypeVar
+
+from ...errors import InputError
+from ...settings import suggestion
+from ..config import DataConfig
+from ..prefetch import map_ahead
+from ..remote.facts import RemoteFacts
+from ..remote.storage import THREADS
+from .listing import find_manifests, held_out_files, manifest_folder, training_files
+from .manifest import Manifest, is_held_out
+from .shard import Shard, open_shard
+from .vocabulary import Vocabulary, settle_vocabulary
+
+#: Shards up to this size in all are read through at the start; of larger ones only the ends are.
+READ_THROUGH_BYTES = 128 << 20
+#: At most one window in this many is taken from the training shards to be held out.
+HOLD_OUT_ONE_IN = 20
+#: A split by document that gives fewer windows than this is too small to measure with.
+FEWEST_SPLIT_WINDOWS = 8
+T = TypeVar("T")
+
+
+class Window(NamedTuple):
+    #: The index of its source, the file, and the first token's place in the file.
+    source: int
+    shard: Shard
+    start: int
+
+
+class Source:
+    """Shards cut into consecutive windows. Each drops its tail, and its `withheld` windows before that."""
+
+    def __init__(self, shards: list[Shard], seq_len: int, withheld: Counter[str] | None = None) -> None:
+        withheld = withheld or Counter()
+        self.shards = shards
+        self.seq_len = seq_len
+        self.counts = [shard.tokens // seq_len - withheld[shard.fingerprint] for shard in shards]
+        self._starts = [0, *accumulate(self.counts)]
+        self.windows = self._starts[-1]
+
+    def locate(self, window: int) -> tuple[Shard, int]:
+        index = bisect_right(self._starts, window) - 1
+        return self.shards[index], (window - self._starts[index]) * self.seq_len
+
+    def spread(self, count: int) -> list[tuple[Shard, int]]:
+        """Up to `count` evenly spaced windows."""
+        count = min(count, self.windows)
+        return [self.locate((2 * index + 1) * self.windows // (2 * count)) for index in range(count)]
+
+
+@dataclass
+class Sources:
+    vocabulary: Vocabulary
+    training: dict[str, Source]
+    held_out: dict[str, list[tuple[Shard, int]]]
+
+
+def open_sources(config: DataConfig, vocab_size: int | None, facts: RemoteFacts) -> Sources:
+    training = weighted(training_files(config, facts), config.weights)
+    named = held_out_files(config, facts) if config.held_out.windows else {}
+    manifests = find_manifests(chain(*training.values(), *named.values()), facts)
+    vocabulary = settle_vocabulary(config.tokenizer, manifests, vocab_size)
+
+    splits = {name: _split_files(paths, manifests) for name, paths in training.items()}
+    split_paths = set(chain(*splits.values()))
+    training = {name: [path for path in paths if path not in split_paths] for name, paths in training.items()}
+    held_out = named or splits
+    paths = list(dict.fromkeys(chain(*training.values(), *held_out.values())))
+    shards = open_shards(paths, manifests, config.dtype, vocabulary.size, facts)
+    vocabulary = vocabulary.agreed_with(shards.values())
+
+    def cut(files: dict[str, list[str]], withheld: Counter[str] | None = None) -> dict[str, Source]:
+        return {name: Source([shards[p] for p in files[name]], config.seq_len, withheld) for name in files}
+
+    whole, apart = cut(training), cut(held_out)
+    _check_windows(whole, "source")
+    if named:
+        _check_windows(apart, "held-out source")
+        _check_apart(whole, apart)
+    each = config.held_out.windows and max(1, config.held_out.windows // len(apart))
+    chosen = {name: source.spread(each) for name, source in apart.items()}
+    withheld = Counter[str]() if named else _withhold(whole, chosen, each)
+    chosen = {name: windows for name, windows in chosen.items() if windows}
+    if each and not chosen:
+        raise InputError(
+            f"the shards give too few windows of data.seq_len={config.seq_len} tokens to hold one out: "
+            "add data, shorten data.seq_len, or set data.held_out.windows=0"
+        )
+    remaining = cut(training, withheld)
+    _check_windows(remaining, "source")
+    return Sources(vocabulary, remaining, chosen)
+
+
+def open_held_out(config: DataConfig, vocab_size: int) -> Sources:
+    """The shards that `config.held_out` names, with no training beside them. Of an `ncp tokenize` folder, its split."""
+    files = held_out_files(config)
+    manifests = find_manifests(chain(*files.values()))
+    vocabulary = settle_vocabulary(None, manifests, vocab_size)
+    files = {name: sorted(set(_split_files(paths, manifests)) & set(paths)) or paths for name, paths in files.items()}
+    shards = open_shards(list(dict.fromkeys(chain(*files.values()))), manifests, config.dtype, vocab_size)
+    sources = {name: Source([shards[path] for path in paths], config.seq_len) for name, paths in files.items()}
+    _check_windows(sources, "held-out source")
+    each = max(1, config.held_out.windows // len(sources))
+    return Sources(vocabulary, {}, {name: source.spread(each) for name, source in sources.items()})
+
+
+def weighted(files: dict[str, T], weights: dict[str, float]) -> dict[str, T]:
+    """The sources that will be read: with weights, those whose weight is not 0."""
+    for name in weights.keys() - files.keys():
+        raise InputError(f"data.weights.{name} names none of {', '.join(list(files)[:10])}{suggestion(name, files)}")
+    if weights and (unweighted := [name for name in files if name not in weights]):
+        raise InputError(f"data.weights needs every source or none, and lacks {', '.join(unweighted[:10])}")
+    return {name: paths for name, paths in files.items() if weights.get(name, 1)}
+
+
+def _split_files(paths: list[str], manifests: dict[str, Manifest]) -> list[str]:
+    """The files that `ncp tokenize` held out beside these shards."""
+    folders = [folder for folder in dict.fromkeys(map(manifest_folder, paths)) if folder in manifests]
+    return [f"{folder}/{name}" for folder in folders for name in manifests[folder].shards if is_held_out(name)]
+
+
+def open_shards(
+    paths: list[str],
+    manifests: dict[str, Manifest],
+    dtype: str | None,
+    vocab_size: int,
+    facts: RemoteFacts | None = None,
+) -> dict[str, Shard]:
+    recall = (facts or RemoteFacts()).recall
+
+    def probe(path: str, raw_dtype: str, is_certain: bool = False) -> Shard:
+        given = (raw_dtype, vocab_size, is_certain)
+        found = recall(path, ["ends", *given], lambda: open_shard(path, *given).to_list(), is_shard=True)
+        return Shard.from_list(path, found)
+
+    def read_through(shard: Shard) -> Shard:
+        question = ["whole", shard.fingerprint, vocab_size]
+        return replace(
+            shard, fingerprint=recall(shard.path, question, lambda: shard.read_through(vocab_size), is_shard=True)
+        )
+
+    def open_one(path: str) -> Shard:
+        folder = manifest_folder(path)
+        manifest = manifests.get(folder)
+        listed = manifest.shards.get(path[len(folder) + 1 :]) if manifest else None
+        if manifest is None or listed is None:
+            return probe(path, dtype or ("uint16" if vocab_size <= 1 << 16 else "uint32"))
+        if dtype not in (None, manifest.dtype):
+            raise InputError(f"data.dtype is {dtype}, but {path} holds {manifest.dtype} ids by its manifest")
+        shard = probe(path, manifest.dtype, is_certain=True)
+        if shard.tokens != listed:
+            raise InputError(f"{path} has {shard.tokens:,} tokens, but its manifest lists {listed:,}")
+        return shard
+
+    shards = list(map_ahead(open_one, paths, THREADS, 16 * THREADS))
+    if sum(shard.size for shard in shards) <= READ_THROUGH_BYTES:
+        shards = list(map_ahead(read_through, shards, 16, 64))
+    return dict(zip(paths, shards, strict=True))
+
+
+def _check_windows(sources: dict[str, Source], kind: str) -> None:
+    for name, source in sources.items():
+        if not source.shards:
+            raise InputError(f"{kind} {name} has only shards that `ncp tokenize` held out")
+        if not source.windows:
+            longest = max(source.shards, key=lambda shard: shard.tokens)
+            raise InputError(
+                f"{kind} {name} gives no window of data.seq_len={source.seq_len} tokens: "
+                f"its longest shard, {longest.path}, has {longest.tokens:,}"
+            )
+
+
+def _check_apart(training: dict[str, Source], held_out: dict[str, Source]) -> None:
+    trained = {shard.fingerprint: shard for source in training.values() for shard in source.shards}
+    for shard in chain.from_iterable(source.shards for source in held_out.values()):
+        if twin := trained.get(shard.fingerprint):
+            also = "among the training shards" if twin.path == shard.path else f"trained on as {twin.path}"
+            raise InputError(f"the held-out shard {shard.path} is also {also}")
+
+
+def _withhold(training: dict[str, Source], chosen: dict[str, list[tuple[Shard, int]]], each: int) -> Counter[str]:
+    """Put the last windows of shards into `chosen`, for each source that has no usable split of its own.
+
+    Windows at an end share at most one document with training, where scattered ones would share two each.
+    They are counted by fingerprint, so that every copy of a file loses them.
+    """
+    withheld = Counter[str]()
+    for name, source in training.items():
+        count = min(each, max(1, source.windows // HOLD_OUT_ONE_IN), source.windows - 1)
+        if len(chosen[name]) >= min(count, FEWEST_SPLIT_WINDOWS):
+            continue
+        taken = Counter(shard for shard, _ in source.spread(count))
+        chosen[name] = []
+        for shard, times in taken.items():
+            end = shard.tokens // source.seq_len
+            last = min(times, end)
+            chosen[name] += [(shard, window * source.seq_len) for window in range(end - last, end)]
+            withheld[shard.fingerprint] = max(withheld[shard.fingerprint], last)
+    return withheld

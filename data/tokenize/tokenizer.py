@@ -1,0 +1,242 @@
+"""A tokenizer with all that belongs to it. Every conversion between text and ids goes through here."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...errors import InputError
+from ..shards.manifest import TOKENIZER_FILE, digest
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer as Backend
+
+CONFIG_FILE, GENERATION_FILE = "tokenizer_config.json", "generation_config.json"
+#: The class of transformers that takes tokenizer.json as it is, where a model's own class may rebuild it.
+GENERIC_CLASS = "PreTrainedTokenizerFast"
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+#: Tokenizers with one vocabulary may still normalise or split text in different ways, which this brings out.
+_PROBE = "The kettle's 1234 LIDS,  e.g.\tf(x_1) == [2.5];\n\n Señor Ｘ ﬁ 日本語 мир 🙂"  # noqa: RUF001
+
+# GPT-2's byte-level alphabet: a printable byte stands for itself, and the others follow from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def new_backend(definition: str, special_as_text: bool) -> "Backend":
+    from tokenizers import Tokenizer as Backend
+
+    backend = Backend.from_str(definition)
+    backend.encode_special_tokens = special_as_text
+    return backend
+
+
+_shared_backend = lru_cache(maxsize=8)(new_backend)
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """A vocabulary with its special tokens, stop ids and chat template. `load_tokenizer` reads one."""
+
+    #: Where it came from, for messages.
+    name: str = field(compare=False)
+    #: The text of its tokenizer.json, in which every special token is marked as one.
+    definition: str = field(repr=False)
+    #: Special tokens by their names in transformers, such as `eos_token` and `pad_token`.
+    roles: dict[str, str] = field(default_factory=dict)
+    #: Ids beside EOS at which generation ends.
+    other_stop_ids: tuple[int, ...] = ()
+    #: What a model trained elsewhere expects before a text, such as Llama's BOS.
+    start_ids: tuple[int, ...] = ()
+    #: Whether a special token's string in a prompt is that token. In a document it never is.
+    special_in_prompts: bool = False
+    #: What transformers alone uses of tokenizer_config.json, such as the chat template.
+    serving: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def backend(self) -> "Backend":
+        """The library's tokenizer, which reads special tokens' strings as text."""
+        return _shared_backend(self.definition, True)
+
+    @cached_property
+    def size(self) -> int:
+        """One more than the largest id, which is more than the number of tokens where ids are left unused."""
+        return max(self.backend.get_vocab().values(), default=-1) + 1
+
+    @cached_property
+    def added(self) -> dict[int, Any]:
+        return self.backend.get_added_tokens_decoder()
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(index for index, token in self.added.items() if token.special)
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        """What stands for text that the vocabulary lacks."""
+        model = json.loads(self.definition)["model"]
+        return self.backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
+    def id_of(self, role: str) -> int | None:
+        return self.backend.token_to_id(self.roles[role]) if role in self.roles else None
+
+    @cached_property
+    def eos_id(self) -> int | None:
+        return self.id_of("eos_token")
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(each for each in (self.eos_id, *self.other_stop_ids) if each is not None))
+
+    @property
+    def empty_prompt(self) -> list[int]:
+        """What the first token of a document follows."""
+        if not self.start_ids and self.eos_id is None:
+            raise InputError(f"a text needs a token before its first, and {self.name} has no EOS to start from")
+        return list(self.start_ids or self.stop_ids[:1])
+
+    def for_pretraining(self) -> "Tokenizer":
+        """For a model that is trained on documents, which nothing precedes but the EOS of the one before."""
+        return replace(self, start_ids=(), special_in_prompts="chat_template" in self.serving)
+
+    def stopping_at(self, ids: Iterable[int | None]) -> "Tokenizer":
+        more = [each for each in ids if each is not None and each not in self.stop_ids]
+        return replace(self, other_stop_ids=(*self.other_stop_ids, *more))
+
+    def encode(self, document: str) -> list[int]:
+        return self.backend.encode(document, add_special_tokens=False).ids
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        """The ids that an export's `AutoTokenizer` gives."""
+        backend = _shared_backend(self.definition, not self.special_in_prompts)
+        return [*self.start_ids, *backend.encode(prompt, add_special_tokens=False).ids]
+
+    def spell(self, tokens: Iterable[int], previous: int | None = None) -> Iterator[bytes]:
+        """Each token's bytes, even where they are part of a character. `previous` is None at a text's start."""
+        at_start, after_added = self._adds_space
+        for token in tokens:
+            opens = previous is None or previous == self.eos_id or previous in self.start_ids
+            has_added_space = at_start if opens else after_added and previous in self.added
+            yield self._bytes(token).removeprefix(b" ") if has_added_space else self._bytes(token)
+            previous = token
+
+    def stream(self, tokens: Iterable[int], previous: int | None = None) -> Iterator[str]:
+        """The text of tokens as they come. A character that spans several is held back until it is whole.
+
+        The library's DecodeStream fails on bytes that are not UTF-8, which a model is free to write.
+        """
+        return codecs.iterdecode(self.spell(tokens, previous), "utf-8", errors="replace")
+
+    def decode(self, tokens: Iterable[int], previous: int | None = None) -> str:
+        return "".join(self.stream(tokens, previous))
+
+    @cached_property
+    def _adds_space(self) -> tuple[bool, bool]:
+        """Whether encoding puts a space of its own at a text's start, and after an added token."""
+        marks = [token.content for token in self.added.values()][:1]
+        after = _shared_backend(self.definition, False).encode("a".join(["", *marks, ""]), add_special_tokens=False)
+        ordinary = [index for index in after.ids if index not in self.added]
+        at_start, later = (b"".join(map(self._bytes, ids)) for ids in (self.encode("a"), ordinary))
+        return at_start.startswith(b" "), b" " in later[1:]
+
+    @cached_property
+    def _decoder_kinds(self) -> list[str]:
+        return re.findall(r'"type": "(\w+)"', json.dumps(json.loads(self.definition)["decoder"]))
+
+    @cached_property
+    def _spellings(self) -> dict[int, bytes]:
+        return {index: token.content.encode() for index, token in self.added.items()}
+
+    def _bytes(self, token: int) -> bytes:
+        """As in the middle of a text."""
+        if token not in self._spellings:
+            piece = self.backend.id_to_token(token) or ""  # a model may have more ids than its tokenizer
+            if "ByteFallback" in self._decoder_kinds and (byte := BYTE_TOKEN.fullmatch(piece)):
+                spelling = bytes.fromhex(byte[1])
+            elif "ByteLevel" in self._decoder_kinds and set(piece) <= _BYTE_OF_LETTER.keys():
+                spelling = bytes(map(_BYTE_OF_LETTER.__getitem__, piece))
+            else:  # after another token, since a decoder treats the first one differently
+                first = self.encode("a")[-1:] or [0]
+                alone, joined = self.backend.decode_batch([first, [*first, token]], skip_special_tokens=False)
+                spelling = joined[len(alone) :].encode()
+            self._spellings[token] = spelling
+        return self._spellings[token]
+
+    def vocabulary_digest(self) -> str:
+        """Equal for tokenizers whose ids mean the same, however their files are written."""
+        return digest(self.backend.get_vocab())
+
+    def difference(self, other: "Tokenizer") -> str | None:
+        """Why a model of one cannot read the other's ids. Added tokens may have been renamed, as for chat."""
+        if self.definition == other.definition:
+            return None
+        added = self.added.keys() | other.added.keys()
+        ours, theirs = (
+            {index: piece for piece, index in each.backend.get_vocab().items() if index not in added}
+            for each in (self, other)
+        )
+        if ours != theirs:
+            index = min(index for index in ours | theirs if ours.get(index) != theirs.get(index))
+            return f"id {index} is {ours.get(index)!r} in one and {theirs.get(index)!r} in the other"
+        if self.encode(_PROBE) != other.encode(_PROBE):
+            return "they have the same vocabulary, but give a text different ids"
+        return None
+
+    def standing_in_for(self, own: "Tokenizer") -> "Tokenizer":
+        """This one's special tokens and chat template, for a model that was trained with `own`."""
+        if difference := own.difference(self):
+            raise InputError(f"the model was trained with the tokenizer {own.name}, not with {self.name}: {difference}")
+        special_in_prompts = own.special_in_prompts or "chat_template" in self.serving
+        roles = own.roles if self.eos_id is None else self.roles
+        changed = replace(self, roles=roles, start_ids=own.start_ids, special_in_prompts=special_in_prompts)
+        return changed.stopping_at(own.stop_ids)
+
+    def token_ids(self) -> dict[str, Any]:
+        """As config.json and generation_config.json state them."""
+        stops = list(self.stop_ids)
+        return {
+            "bos_token_id": self.id_of("bos_token"),
+            "eos_token_id": stops if len(stops) > 1 else next(iter(stops), None),
+            "pad_token_id": self.id_of("pad_token"),
+        }
+
+    def files(self) -> dict[str, bytes]:
+        """What `load_tokenizer` and transformers' `AutoTokenizer` read it from."""
+        config = {
+            "tokenizer_class": GENERIC_CLASS,
+            **self.roles,
+            **self.serving,
+            "split_special_tokens": not self.special_in_prompts,
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        backend = new_backend(self.definition, False)
+        backend.post_processor = _prepending(backend, self.start_ids)
+        return {
+            TOKENIZER_FILE: backend.to_str().encode(),
+            CONFIG_FILE: json.dumps(config, indent=2).encode(),
+            GENERATION_FILE: json.dumps(self.token_ids(), indent=2).encode(),
+        }
+
+    def save(self, folder: Path) -> None:
+        for name, content in self.files().items():
+            (folder / name).write_bytes(content)
+
+
+def _prepending(backend: "Backend", ids: Sequence[int]) -> Any:
+    from tokenizers.processors import TemplateProcessing
+
+    start = {"id": "start", "ids": list(ids), "tokens": [backend.id_to_token(each) for each in ids]}
+    return TemplateProcessing("start $A", "start $A start:1 $B:1", [start]) if ids else None
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many ids both start with. A text's last tokens may merge with what follows it."""
+    differing = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))

@@ -1,0 +1,129 @@
+"""Runs what is left of a sweep, on this machine or on Slurm."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from ...analysis.experiments.records import essentials, read_recipe
+from ...analysis.table import Table
+from ...data.shards.corpus import short_count
+from ...model.config import ModelConfig
+from ...model.cost import flops_per_token, parameter_count
+from ...model.storage.checkpoint import Checkpoint, checkpoints_in
+from ...settings import require
+from ...train.config import described, differences
+from ...train.distributed.signals import stop_requests
+from ...train.folder import RunFolder
+from ...train.monitoring.reporting import say
+from ..slurm import submit as slurm
+from .planner import PlannedRun, Shards
+
+LOG = "train.log"
+
+
+def saved_step(run: PlannedRun) -> int:
+    return max(checkpoints_in(RunFolder(str(run.recipe.run.dir)).checkpoints), default=0)
+
+
+def is_finished(run: PlannedRun) -> bool:
+    return saved_step(run) >= run.recipe.train.last_step
+
+
+def _changes(run: PlannedRun) -> list[str]:
+    """The shards are judged by their content, so that they may move. A model to start from brings its architecture."""
+    recipe = run.recipe
+    found = differences(essentials(read_recipe(RunFolder(str(recipe.run.dir)))), essentials(recipe.settings()))
+    settled = ("model.vocab_size", "train.data_offset", *(["model."] if recipe.train.init_from else []))
+    kept = (
+        key for key in found if not key.startswith("data.") and (recipe.is_stated(key) or not key.startswith(settled))
+    )
+    return described({key: found[key] for key in kept})
+
+
+def has_diverged(run: PlannedRun) -> bool:
+    return bool(RunFolder(str(run.recipe.run.dir)).about().get("failure")) and not _changes(run)
+
+
+def has_ended(run: PlannedRun) -> bool:
+    return is_finished(run) or has_diverged(run)
+
+
+def refuse_changed(run: PlannedRun, shards: Shards) -> None:
+    """A run made under other settings, or on other text, must not pass for the one that is asked for."""
+    folder = RunFolder(str(run.recipe.run.dir))
+    if not (saved := checkpoints_in(folder.checkpoints)):
+        return
+    changes = _changes(run)
+    was = Checkpoint(saved[max(saved)]).manifest.data | {"held-out text": folder.about().get("held_out")}
+    data = shards.training | {"run.seed": str(run.recipe.run.seed), "held-out text": shards.held_out}
+    changes += [f"{key} changed" for key in was | data if was.get(key) != data.get(key)]
+    require(
+        not changes,
+        f"{folder.path} was trained with other settings: {'; '.join(changes)}. Undo that, or choose another run.dir",
+    )
+
+
+def plan_table(runs: list[PlannedRun], models: list[ModelConfig]) -> Table:
+    rows, total = [], 0.0
+    for run, model in zip(runs, models, strict=True):
+        recipe = run.recipe
+        tokens = recipe.train.steps * recipe.tokens_a_step
+        total += (flops := tokens * flops_per_token(model, recipe.data.seq_len).total)
+        layers = f"{model.encoder_layers}/{model.concept_layers}/{model.decoder_layers}"
+        sizes = short_count(parameter_count(model)), short_count(tokens), f"{flops:.3g}"
+        state = (
+            "finished"
+            if saved_step(run) >= recipe.train.steps
+            else f"step {saved_step(run):,} of {recipe.train.steps:,}"
+        )
+        state = "diverged" if has_diverged(run) else state
+        rows.append([run.entry.folder, layers, *sizes, f"{recipe.optim.lr:g}", state])
+    header = ["run", "layers", "parameters", "tokens", "FLOPs", "rate", "state"]
+    return Table(f"{len(runs)} runs, {total:.3g} FLOPs in all", header, rows)
+
+
+def submit_all(runs: list[PlannedRun]) -> None:
+    for run in runs:
+        if slurm.is_queued(run.recipe):
+            say(f"{run.entry.folder} is in the queue already.")
+        else:
+            say(f"{run.entry.folder} is job {slurm.submit(run.recipe)}.")
+
+
+def _start(run: PlannedRun, jobs: int) -> subprocess.Popen[bytes]:
+    """Each run has a process of its own, so that one that fails or fills a GPU leaves the others unharmed."""
+    command = [sys.executable, "-m", "ncp.launch", "train", *run.arguments]
+    if jobs == 1:
+        return subprocess.Popen(command)
+    folder = Path(str(run.recipe.run.dir))
+    folder.mkdir(exist_ok=True)
+    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // jobs, 1))}
+    with (folder / LOG).open("ab") as log:
+        return subprocess.Popen(command, stdout=log, stderr=log, env=threads | dict(os.environ))
+
+
+def run_here(runs: list[PlannedRun], jobs: int) -> list[PlannedRun]:
+    """Returns the runs that are still unfinished. On a signal, the running ones save and no more start."""
+    waiting = list(enumerate(runs, 1))
+    running: dict[subprocess.Popen[bytes], PlannedRun] = {}
+    with stop_requests() as stop:
+        while (waiting or running) and not stop.is_set():
+            if waiting and len(running) < jobs:
+                number, run = waiting.pop(0)
+                say(f"[{number}/{len(runs)}] {run.entry.folder}")
+                running[_start(run, jobs)] = run
+                continue
+            time.sleep(0.1)
+            for process in [each for each in running if each.poll() is not None]:
+                run = running.pop(process)
+                if process.returncode:
+                    where = f"; see {Path(str(run.recipe.run.dir), LOG)}" if jobs > 1 else ""
+                    say(f"{run.entry.folder} failed with exit status {process.returncode}{where}")
+        for process in running:
+            process.send_signal(signal.SIGTERM)
+        for process in running:
+            process.wait()
+    return [run for run in runs if not has_ended(run)]

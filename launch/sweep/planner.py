@@ -1,0 +1,226 @@
+"""From a sweep file to its runs: the product of its recipes, sizes, rungs, grid and seeds."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from fnmatch import fnmatchcase
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...analysis.experiments.sweep_index import RUNGS, Entry
+from ...errors import InputError
+from ...model.config import ModelConfig
+from ...model.cost import flops_per_token
+from ...model.storage.loading import open_model
+from ...settings import one_of, require, suggestion
+from ...train.config import flat
+from ...train.datasets import dataset_of
+from ...train.tasks import task_class
+from ..config import Recipe
+from ..recipe import BUNDLED, find_file, load_recipe, read_yaml
+from .ladder import SIZES, rung_settings
+
+MOST_RUNS = 1000
+#: Dotted recipe keys and their values.
+Settings = dict[str, Any]
+
+
+@dataclass
+class SweepFile:
+    """docs/experiments.md describes each key."""
+
+    recipes: list[str] = field(default_factory=list)
+    set: Settings = field(default_factory=dict)
+    variants: dict[str, Settings] = field(default_factory=dict)
+    flops: dict[str, list[str]] = field(default_factory=dict)
+    rungs: list[str] = field(default_factory=list)
+    set_for: dict[str, Settings] = field(default_factory=dict)
+    grid: dict[str, list[Any]] = field(default_factory=dict)
+    seeds: list[str] = field(default_factory=list)
+
+
+class Shards(NamedTuple):
+    vocab_size: int
+    training: dict[str, str]
+    held_out: str
+
+
+@dataclass
+class PlannedRun:
+    entry: Entry
+    recipe: Recipe
+    #: What `ncp train` takes to make this run.
+    arguments: list[str]
+
+
+def _listed(value: Any, key: str) -> list[Any]:
+    values = value if isinstance(value, list) else [value]
+    require(values and not isinstance(value, dict), f"{key} takes one value or a list of them")
+    require(len(set(map(str, values))) == len(values), f"{key} names a value twice")
+    return values
+
+
+def _mapping(value: Any, key: str) -> dict[str, Any]:
+    require(isinstance(value, dict | None), f"{key} must hold keys and values, not {value!r}")
+    return {str(name): each for name, each in (value or {}).items()}
+
+
+def _dotted(value: Any, key: str) -> Settings:
+    """Takes sections, as a recipe has them, as well as dotted keys."""
+    return flat(_mapping(value, key))
+
+
+def read_sweep(path: Path) -> SweepFile:
+    content, known = read_yaml(path), [each.name for each in fields(SweepFile)]
+    sweep = SweepFile()
+    try:
+        for key, value in content.items():
+            require(key in known, f"unknown key {key}{suggestion(str(key), known)} (a sweep has {', '.join(known)})")
+            if key in ("recipes", "rungs", "seeds"):
+                setattr(sweep, key, [str(each) for each in _listed(value, key)])
+            elif key in ("variants", "set_for"):
+                setattr(sweep, key, {name: _dotted(each, key) for name, each in _mapping(value, key).items()})
+            elif key in ("grid", "flops"):
+                setattr(sweep, key, {name: _listed(each, name) for name, each in _dotted(value, key).items()})
+            else:
+                sweep.set = _dotted(value, key)
+        sweep.recipes = [str(find_file(name, path.parent)) for name in sweep.recipes]
+        sweep.rungs = list(RUNGS) if sweep.rungs == ["all"] else sweep.rungs
+        _check(sweep)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return sweep
+
+
+def _check(sweep: SweepFile) -> None:
+    for rung in sweep.rungs:
+        one_of("a rung", rung, *RUNGS)
+    for pattern in sweep.set_for:
+        require(any(fnmatchcase(rung, pattern) for rung in sweep.rungs), f"set_for: {pattern} matches no rung")
+    for budget, sizes in sweep.flops.items():
+        require(
+            re.fullmatch(r"\d+\.?\d*([eE]\+?\d\d?)?", budget) and float(budget) > 0,
+            f"flops: {budget} is not a number of FLOPs, such as 1e18",
+        )
+        for size in sizes:
+            require(str(size) in sweep.variants, f"flops: {budget} names {size}, which is not among the variants")
+    for settings in sweep.set, sweep.grid, *sweep.variants.values(), *sweep.set_for.values():
+        for key in settings:
+            require(not key.startswith("run."), f"{key} is the sweep's to set; list seeds under `seeds`")
+    for settings in sweep.set_for.values():
+        for key in settings:
+            require(key not in sweep.grid, f"{key} is in both grid and set_for")
+
+
+def _text(value: Any) -> str:
+    """A value as an override spells it."""
+    if isinstance(value, list):
+        quoted = (_text(each) if isinstance(each, list) else "'" + str(each).replace("'", "''") + "'" for each in value)
+        return f"[{', '.join(quoted)}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _overrides(settings: Settings) -> list[str]:
+    return [f"{key}={_text(value)}" for key, value in settings.items()]
+
+
+def _budget_settings(recipe: Recipe, budget: float) -> Settings:
+    """Spends the budget, with the warm-up and the validations at the same shares of the run as in the recipe."""
+    steps = round(budget / (flops_per_token(recipe.model, recipe.data.seq_len).total * recipe.tokens_a_step))
+    require(steps >= 1, f"{budget:g} FLOPs pay for less than one step")
+    scale, every = steps / recipe.train.steps, recipe.log.validate_every
+    return {
+        "train.steps": steps,
+        "optim.schedule_steps": None,
+        "optim.warmup_steps": round(recipe.optim.warmup_steps * scale),
+        "log.validate_every": every and math.ceil(every * scale),
+    }
+
+
+class Planner:
+    """`overrides` come from the command line. They change the recipe before rungs are derived from it."""
+
+    def __init__(self, name: str, overrides: Sequence[str] = (), recipe: str | None = None) -> None:
+        path = find_file(name, bundled=BUNDLED / "sweeps", kind="sweep")
+        sweep = read_sweep(path)
+        if recipe is not None:  # what the file sets for single rungs was tuned for its own recipe
+            sweep = replace(sweep, recipes=[str(find_file(recipe))], set_for={})
+        require(sweep.recipes, f"{path} names no recipes; add `recipes: NAME`, or give --recipe")
+        for text in overrides:
+            require(text.find("=") > 0, f"an override is written key=value, not {text!r}")
+        self.given = dict(text.split("=", 1) for text in overrides)
+        name = self.given.pop("run.name", path.stem + (f"-{Path(recipe).stem}" if recipe else ""))
+        self.folder = Path(self.given.pop("run.dir", "") or Path("runs", name)).expanduser().absolute()
+        self.seeds = [self.given.pop("run.seed")] if "run.seed" in self.given else sweep.seeds or ["0"]
+        require(
+            not (sweep.flops and "train.steps" in self.given),
+            f"in {path}, each budget under `flops` decides train.steps",
+        )
+        self.sweep = replace(sweep, grid={k: [self.given[k]] if k in self.given else v for k, v in sweep.grid.items()})
+        self._shards: dict[str, Shards] = {}
+        self._recipes: dict[tuple[str, ...], Recipe] = {}
+
+    def shards(self, recipe: Recipe) -> Shards:
+        """Opens each recipe's shards once, which also finds bad ones before any job starts."""
+        key = repr((recipe.data, recipe.model.vocab_size, recipe.data.pairs and recipe.train.init_from))
+        if key not in self._shards:
+            corpus = dataset_of(replace(recipe, run=replace(recipe.run, seed=0)))
+            self._shards[key] = Shards(corpus.vocab_size, corpus.identity(), corpus.held_out_identity())
+        return self._shards[key]
+
+    def architecture(self, recipe: Recipe) -> ModelConfig:
+        if (source := recipe.train.init_from) and Path(source).exists():
+            return task_class(recipe).architecture(recipe, open_model(source))
+        return replace(recipe.model, vocab_size=recipe.model.vocab_size or self.shards(recipe).vocab_size)
+
+    def _sized(self, source: str, settings: Settings) -> Recipe:
+        """The recipe with its architecture settled."""
+        key = source, *_overrides(settings)
+        if key not in self._recipes:
+            self._recipes[key] = recipe = load_recipe(source, key[1:])
+            recipe.model = self.architecture(recipe)
+        return self._recipes[key]
+
+    def _settings(self, source: str, variant: str, rung: str, point: Settings, budget: str) -> Settings:
+        sweep = self.sweep
+        settings = sweep.set | sweep.variants.get(variant, {}) | self.given | point
+        if rung:
+            derived = rung_settings(rung, self._sized(source, settings))
+            fixed = [key for key in point if key in derived and key not in SIZES]
+            require(not fixed, f"the rung {rung} sets {', '.join(fixed)} itself, which the grid therefore cannot vary")
+            settings |= derived
+            for pattern, tuned in sweep.set_for.items():
+                if fnmatchcase(rung, pattern):
+                    settings |= {key: value for key, value in tuned.items() if key not in self.given}
+        return settings | (_budget_settings(self._sized(source, settings), float(budget)) if budget else {})
+
+    def _groups(self) -> Iterator[tuple[Entry, str, Settings]]:
+        sweep = self.sweep
+        sizes = [(budget, str(variant)) for budget, variants in sweep.flops.items() for variant in variants]
+        axes = sweep.recipes, sizes or [("", name) for name in sweep.variants or [""]], sweep.rungs or [""]
+        factors: list[Sequence[Any]] = [*axes, *sweep.grid.values(), self.seeds]
+        count = math.prod(map(len, factors))
+        require(count <= MOST_RUNS, f"the sweep has {count:,} runs, and the limit is {MOST_RUNS:,}")
+        for source, (budget, variant), rung, *values in product(*axes, *sweep.grid.values()):
+            point = dict(zip(sweep.grid, values, strict=True))
+            stem = Path(source).stem if len(sweep.recipes) > 1 or not (rung or variant) else ""
+            kind = [stem, rung, *_overrides(point)]
+            group = "_".join(filter(None, [*kind, variant, budget]))
+            folder = re.sub(r"[^\w.+-]+", "-", group)
+            family = ("_".join(filter(None, kind)) or Path(source).stem) if budget else None
+            entry = Entry(folder, group, rung or None, float(budget) if budget else None, family)
+            yield entry, source, self._settings(source, variant, rung, point, budget)
+
+    def runs(self) -> list[PlannedRun]:
+        """All of the first seed come first, so that a sweep cut short still has one of each."""
+        planned: dict[str, PlannedRun] = {}
+        for seed, (entry, source, settings) in product(self.seeds, list(self._groups())):
+            name = f"{entry.folder}_seed{seed}"
+            require(name.lower() not in planned, f"two runs would share the folder {name}; give them distinct names")
+            require(len(name.encode()) <= 200, f"{name} is too long for a folder; name such settings under `variants`")
+            overrides = _overrides(settings | {"run.seed": seed, "run.name": name, "run.dir": self.folder / name})
+            recipe = load_recipe(source, overrides)
+            planned[name.lower()] = PlannedRun(replace(entry, folder=name), recipe, [source, *overrides])
+        return list(planned.values())

@@ -1,0 +1,1 @@
+"""The drafter: its network, its training losses, and speculative decoding with it."""

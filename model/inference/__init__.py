@@ -1,0 +1,1 @@
+"""Decoding with a cache, from token ids or from text."""

@@ -1,0 +1,132 @@
+"""Writes a model folder, in the first format whose readers compute the model's graph."""
+
+import json
+import shutil
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ...errors import InputError
+from ...settings import require
+from ..config import ModelConfig
+from ..weights import Weights, parameter_shapes
+from . import ncp_olmo3
+from .folder import CONFIG, FORMATS, INDEX, Format, ModelFolder
+from .loading import context_length, dtype_of, open_model, verify_weights
+from .stored_config import read_json
+from .tokenizer import model_tokenizer
+
+SHARD_BYTES = 2 << 30
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+class Exported(NamedTuple):
+    model_type: str
+    dtype: str
+    bytes: int
+    has_tokenizer: bool
+
+
+def export_model(
+    name: str | Path,
+    out: str | Path,
+    precision: str | None = None,
+    tokenizer: str | None = None,
+    shard_bytes: int = SHARD_BYTES,
+) -> Exported:
+    """`out` must be new or empty, and is filled in one step at the end. By default each tensor keeps its type."""
+    out = Path(out).expanduser().resolve()
+    require(
+        not out.exists() or (out.is_dir() and not any(out.iterdir())),
+        f"{out} exists and is not an empty folder; an export overwrites nothing",
+    )
+    dtype = dtype_of(precision) if precision else None
+    stored = open_model(name)
+    loaded = model_tokenizer(stored, tokenizer) if tokenizer or stored.tokenizer else None
+    ids = loaded.token_ids() if loaded else read_json(stored.path / CONFIG) if isinstance(stored, ModelFolder) else {}
+    verify_weights(stored)
+    partial = out.with_name(f".{out.name}.partial-{uuid.uuid4().hex[:8]}")
+    try:
+        partial.mkdir(parents=True)
+        exported = write_folder(partial, stored.config, stored, context_length(stored), ids, dtype, shard_bytes)
+        if loaded is not None:
+            loaded.save(partial)
+        partial.replace(out)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot write {out}: {error}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return exported._replace(has_tokenizer=loaded is not None)
+
+
+def write_folder(
+    folder: Path,
+    config: ModelConfig,
+    weights: Weights,
+    context: int,
+    token_ids: dict[str, Any],
+    dtype: torch.dtype | None = None,
+    shard_bytes: int = SHARD_BYTES,
+) -> Exported:
+    """Writes the config and the weights, without the block that only training uses."""
+    config = replace(config, mtp=False)
+    layout = next(each for each in FORMATS if each.fits(config))
+    sizes = _write_shards(folder, _tensors(layout, config, weights, dtype), shard_bytes)
+    kind = str(sizes.most_common(1)[0][0]).removeprefix("torch.")
+    # Left out, these would be given the ids of another tokenizer by transformers.
+    ids = {key: token_ids.get(key) for key in TOKEN_IDS}
+    _write_json(folder / CONFIG, layout.write_config(config, context) | ids | {"dtype": kind})
+    if layout.MODEL_TYPE == ncp_olmo3.MODEL_TYPE:
+        (folder / f"{ncp_olmo3.CONFIG_MODULE}.py").write_text(ncp_olmo3.CONFIG_CODE, encoding="utf-8")
+    return Exported(layout.MODEL_TYPE, kind, sizes.total(), has_tokenizer=False)
+
+
+def _tensors(
+    layout: Format, config: ModelConfig, weights: Weights, dtype: torch.dtype | None
+) -> Iterator[tuple[str, Tensor]]:
+    for name, shape in parameter_shapes(config).items():
+        whole = weights.rows(name, shape, 0, shape[0])
+        parts = layout.stored_tensors(name, shape, config)
+        for (stored, size), part in zip(parts.items(), whole.chunk(len(parts)), strict=True):
+            # safetensors refuses tensors that share memory.
+            yield stored, part.reshape(size).to("cpu", dtype, copy=len(parts) > 1).contiguous()
+
+
+def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Counter[torch.dtype]:
+    """Returns the bytes of each type. There is always an index, which the authors' weight audit needs."""
+    contents: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    sizes = Counter[torch.dtype]()
+
+    def flush() -> None:
+        save_file(held, folder / f"model-{len(contents)}.partial", {"format": "pt"})
+        contents.append(list(held))
+        held.clear()
+
+    room = shard_bytes
+    for name, tensor in tensors:
+        if held and tensor.nbytes > room:
+            flush()
+            room = shard_bytes
+        held[name], room = tensor, room - tensor.nbytes
+        sizes[tensor.dtype] += tensor.nbytes
+    flush()
+    files = [f"model-{number:05d}-of-{len(contents):05d}.safetensors" for number in range(1, len(contents) + 1)]
+    places = {name: file for file, names in zip(files, contents, strict=True) for name in names}
+    _write_json(folder / INDEX, {"metadata": {"total_size": sizes.total()}, "weight_map": places})
+    for number, file in enumerate(files):
+        # safetensors leaves its files readable by their owner alone.
+        shutil.copymode(folder / INDEX, (folder / f"model-{number}.partial").replace(folder / file))
+    return sizes
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

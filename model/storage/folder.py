@@ -1,0 +1,116 @@
+"""Model folders: a config.json beside safetensors files, possibly several with an index."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ...errors import InputError
+from ..config import ModelConfig
+from ..weights import parameter_shapes
+from . import ncp_olmo3, ncp_pretrain, olmo3
+from .stored_config import check_switches, read_json, refuse
+
+CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+PREFIX = "model."
+
+
+class Format(Protocol):
+    """What each format's module has."""
+
+    MODEL_TYPE: str
+
+    def fits(self, config: ModelConfig) -> bool: ...
+
+    def read_config(self, stored: Mapping[str, Any]) -> ModelConfig: ...
+
+    def write_config(self, config: ModelConfig, context: int) -> dict[str, Any]: ...
+
+    def stored_tensors(self, name: str, shape: tuple[int, ...], config: ModelConfig) -> dict[str, tuple[int, ...]]: ...
+
+
+#: A model is exported in the first that fits it.
+FORMATS: tuple[Format, ...] = (ncp_olmo3, olmo3, ncp_pretrain)
+
+
+def format_of(stored: Mapping[str, Any]) -> Format:
+    check_switches(stored, {"quantization_config": None})
+    for each in FORMATS:
+        if stored.get("model_type") == each.MODEL_TYPE:
+            return each
+    raise refuse("model_type", stored.get("model_type"), " or ".join(each.MODEL_TYPE for each in FORMATS))
+
+
+def weight_files(folder: Path) -> list[str]:
+    if not (folder / INDEX).exists():
+        return [SINGLE]
+    places = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(places, dict) or not all(str(each).endswith(".safetensors") for each in places.values()):
+        raise InputError(f"the weight_map of {folder / INDEX} must give a .safetensors file for each tensor")
+    return sorted(set(places.values()))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+class ModelFolder:
+    """Checks every tensor's name and shape on opening, and reads only the rows asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        stored = read_json(path / CONFIG)
+        layout = format_of(stored)
+        self.config = layout.read_config(stored)
+        self.tokenizer = str(path / "tokenizer.json") if (path / "tokenizer.json").exists() else None
+        self._parts = {
+            name: {
+                part.removeprefix(PREFIX): size
+                for part, size in layout.stored_tensors(name, shape, self.config).items()
+            }
+            for name, shape in parameter_shapes(self.config).items()
+        }
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._check(self._scan())
+
+    def _scan(self) -> dict[str, tuple[int, ...]]:
+        shapes = {}
+        for file in (self.path / name for name in weight_files(self.path)):
+            try:
+                with safe_open(file, "pt") as tensors:
+                    for key in tensors.keys():  # noqa: SIM118
+                        name = key.removeprefix(PREFIX)
+                        if name in shapes:
+                            raise InputError(f"{self.path} holds the tensor {name} twice")
+                        self._places[name], shapes[name] = (
+                            (file, key),
+                            tuple(tensors.get_slice(key).get_shape()),
+                        )
+            except (OSError, SafetensorError) as error:
+                raise InputError(f"cannot read {file}: {error}") from None
+        return shapes
+
+    def _check(self, found: dict[str, tuple[int, ...]]) -> None:
+        wanted = {name: shape for parts in self._parts.values() for name, shape in parts.items()}
+        if missing := sorted(wanted.keys() - found.keys()):
+            raise InputError(f"{self.path} lacks the tensors {_listed(missing)}")
+        if extra := sorted(found.keys() - wanted.keys()):
+            raise InputError(f"{self.path} has tensors that its config has no place for: {_listed(extra)}")
+        for name, shape in wanted.items():
+            if found[name] != shape:
+                raise InputError(f"{name} in {self.path} has shape {list(found[name])}, not {list(shape)}")
+
+    def _read(self, stored: str, rows: slice | None = None) -> Tensor:
+        file, key = self._places[stored]
+        with safe_open(file, "pt") as tensors:
+            return tensors.get_tensor(key) if rows is None else tensors.get_slice(key)[rows]
+
+    def rows(self, name: str, shape: Sequence[int], start: int, stop: int) -> Tensor:
+        parts = self._parts[name]
+        if list(parts.values()) == [tuple(shape)]:
+            # A rank may hold no rows, and safetensors refuses a slice that starts at the end.
+            return self._read(next(iter(parts)), slice(start, stop) if start < stop else slice(0, 1))[: stop - start]
+        return torch.stack([self._read(part) for part in parts]).view(*shape)[start:stop]

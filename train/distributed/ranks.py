@@ -1,0 +1,169 @@
+"""The processes of a job: their devices, their mesh, and how they agree on things."""
+
+import os
+import socket
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from ...errors import InputError
+from ...settings import require
+from .node import allow_sockets, keep_compiler_caches_local, usable_gpus
+from .watchdog import Watchdog
+
+T = TypeVar("T")
+#: The time-out of gloo. The watchdog has the real one, as it can tell a slow rank from a hung one.
+NEVER = timedelta(days=7)
+
+
+class Ranks:
+    """Decisions travel between the hosts over gloo, so that agreeing never waits for a GPU."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        shard_size: int | None,
+        timeout: timedelta | None = None,
+        watchdog: Watchdog | None = None,
+    ) -> None:
+        self.device, self.watchdog = device, watchdog or Watchdog()
+        self.rank, self.world = dist.get_rank(), dist.get_world_size()
+        self.shards = min(shard_size or self.world, self.world)
+        require(
+            self.world % self.shards == 0,
+            f"train.shard_size ({self.shards}) must divide the number of ranks ({self.world})",
+        )
+        self.replicas, self.shard = self.world // self.shards, self.rank % self.shards
+        # Even with one replica: FSDP then adds up micro-batches a unit at a time, and otherwise a tensor at a time.
+        self.mesh = init_device_mesh(device.type, (self.replicas, self.shards), mesh_dim_names=("replica", "shard"))
+        self.shard_group = self.mesh.get_group("shard")
+        for group in self.mesh.get_all_groups():
+            if timeout is not None and dist.get_backend() != "fake":  # a mesh's groups do not inherit it
+                dist.distributed_c10d._set_pg_timeout(timeout, group)
+        self.watchdog.groups += [dist.group.WORLD, *self.mesh.get_all_groups()]
+        self.hosts = self.new_host_group()
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def new_host_group(self) -> Any:
+        group = dist.new_group(backend="fake" if dist.get_backend() == "fake" else "gloo", timeout=NEVER)
+        self.watchdog.groups.append(group)
+        return group
+
+    def start_total(self, *values: float) -> Callable[[], list[float]]:
+        """Starts to sum over all ranks. The function returned gives the sums, and waits only if they are late."""
+        summed = torch.tensor(values, dtype=torch.float64)
+        work = dist.all_reduce(summed, group=self.hosts, async_op=True) if self.world > 1 else None
+
+        def result() -> list[float]:
+            if work is not None:
+                work.wait()
+            return summed.tolist()
+
+        return result
+
+    def total(self, *values: float) -> list[float]:
+        return self.start_total(*values)()
+
+    def gather(self, value: T, group: Any = None) -> list[T]:
+        values: list[Any] = [None] * self.world
+        dist.all_gather_object(values, value, group=group or self.hosts)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Bad input or a failed file operation on any rank ends the block in the same error on all."""
+        failure = None
+        try:
+            yield
+        except InputError as error:
+            failure = error
+        except OSError as error:
+            failure = InputError(str(error))
+        if self.total(failure is not None)[0]:
+            shared = next(each for each in self.gather(failure) if each is not None)
+            shared.reported_elsewhere = not self.is_leader
+            raise shared
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the first rank alone, and gives every rank its result."""
+        with self.together():
+            result: list[Any] = [work() if self.is_leader else None]
+        if self.world > 1:
+            dist.broadcast_object_list(result, src=0, group=self.hosts)
+        return result[0]
+
+
+def _device() -> torch.device:
+    host = socket.gethostname()
+    if not usable_gpus():
+        return torch.device("cpu")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    require(index < count, f"launch.nproc is more than the {count} GPUs of {host}")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _meet(rank: int, world: int, patience: timedelta) -> dist.Store:
+    """Returns a part of the job's store that no earlier attempt has used.
+
+    torchrun's store outlives its workers, and its count of restarts differs between nodes. So the first rank
+    makes up a name, and tells it to whoever says hello.
+    """
+    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = dist.TCPStore(address, port, is_master=serves, timeout=patience, wait_for_workers=False, multi_tenant=True)
+    name = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"hello/{rank}", name)
+        try:
+            name = store.get(f"welcome/{name}").decode()
+        except dist.DistStoreError:
+            raise InputError(f"rank 0 did not join the job in {patience}") from None
+        store.set(f"{name}/here/{rank}", "")
+    else:
+        missing, deadline = list(range(1, world)), time.monotonic() + patience.total_seconds()
+        while missing := [other for other in missing if not store.check([f"{name}/here/{other}"])]:
+            require(time.monotonic() < deadline, f"rank(s) {missing} did not join the job in {patience}")
+            for other in missing:
+                if store.check([f"hello/{other}"]):
+                    store.set(f"welcome/{store.get(f'hello/{other}').decode()}", name)
+            time.sleep(0.02)
+    return dist.PrefixStore(name, store)
+
+
+@contextmanager
+def join_ranks(shard_size: int | None = None, timeout_minutes: float = 30) -> Iterator[Ranks]:
+    """Joins the job that torchrun describes in the environment; without one, this process is the job."""
+    device, watchdog = _device(), Watchdog(timeout_minutes)
+    rank, world = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if "RANK" in os.environ else (0, 1)
+    allow_sockets(world)
+    if device.type == "cuda":
+        keep_compiler_caches_local()
+    # Should the watchdog fail, NCCL ends the job. Ranks wait in it for no longer than another takes to compile.
+    timeout = timedelta(minutes=2 * watchdog.slow_minutes) if device.type == "cuda" else NEVER
+    store = _meet(rank, world, timedelta(minutes=watchdog.slow_minutes)) if world > 1 else dist.HashStore()
+    options: dict[str, Any] = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
+    try:
+        with watchdog.watching(store, rank, world):
+            dist.init_process_group(store=store, rank=rank, world_size=world, timeout=timeout, **options)
+            ranks = Ranks(device, shard_size, timeout, watchdog)
+            yield ranks
+            watchdog.enter("the end", slow=True)
+            ranks.total(0)  # the first rank has more to close, and launchers hurry the rest once one has left
+        ranks.total(0)  # it may serve the store, which every watchdog has now let go of
+    except BaseException as error:
+        # With a peer dead, NCCL's teardown can wait for ever.
+        if dist.is_initialized() and (world == 1 or isinstance(error, InputError)):
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()

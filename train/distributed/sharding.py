@@ -1,0 +1,148 @@
+"""Recomputation, compilation, mixed precision and FSDP2, applied to a model from outside."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from ...model.block import Block
+from ...model.network import Head
+from ...model.storage.checkpoint import shard_rows
+from ...model.storage.loading import placement
+from ..config import TrainConfig
+from .compute_weights import ComputeWeights
+from .ranks import Ranks
+
+#: The most weights that blocks bring into one unit of FSDP, unless one block has more.
+UNIT_VALUES = 2**26
+#: Inductor would check every tensor's size and alignment at every call, in Python.
+UNCHECKED = {"size_asserts": False, "alignment_asserts": False}
+
+
+def compute_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
+    return placement(device, None if config.precision == "auto" else config.precision)[1]
+
+
+def uses_fsdp(config: TrainConfig, world: int, is_narrow: bool) -> bool:
+    """On one rank, all that FSDP can save is the memory of a whole narrow copy of the weights."""
+    return world > 1 or (config.reshard and is_narrow)
+
+
+def blocks_of(model: nn.Module) -> list[Block]:
+    return [module for module in model.modules() if isinstance(module, Block)]
+
+
+def _keep_narrow(width: int, _: object, op: Any, *args: Any, **__: Any) -> CheckpointPolicy:
+    """Keeps what is dear to compute and cheap to hold: attention, and products as wide as the model."""
+    narrow_product = op is torch.ops.aten.mm.default and args[1].shape[1] == width
+    keep = narrow_product or "attention" in str(op) or "attn" in str(op)
+    return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _recomputed(block: Block, options: dict[str, Any], *args: Any) -> Tensor:
+    return checkpoint(type(block).forward, block, *args, use_reentrant=False, preserve_rng_state=False, **options)
+
+
+def compile_and_recompute(
+    model: nn.Module, recompute: str = "none", compiled: bool = False, backend: Any = None
+) -> None:
+    """Replaces each block's `forward`, which leaves names as they are and FSDP's hooks outside the graph."""
+    blocks = blocks_of(model)
+    options = {}
+    if recompute == "selective":
+        policy = partial(_keep_narrow, blocks[0].attention_norm.normalized_shape[0])
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
+    if compiled:
+        # Blocks share graphs: one for each length, kind of attention, and training or validation.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    compiler: dict[str, Any] = {"backend": backend} if backend else {"options": UNCHECKED}
+    for block in blocks:
+        function, arguments = (type(block).forward, ()) if recompute == "none" else (_recomputed, (options,))
+        runner: Any = torch.compile(function, dynamic=False, **compiler) if compiled else function
+        block.forward = partial(runner, block, *arguments)  # type: ignore[method-assign]
+
+
+def blocks_a_unit(block_values: float) -> int:
+    """FSDP costs the host as much for a small unit as for a large one, so small blocks share one."""
+    return max(int(UNIT_VALUES // block_values), 1)
+
+
+def _units(model: nn.Module) -> Iterator[list[Any]]:
+    """In the order in which they run."""
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | Head):
+            yield [module]
+        elif isinstance(module, nn.ModuleList) and (blocks := [each for each in module if isinstance(each, Block)]):
+            size = blocks_a_unit(sum(each.numel() for each in blocks[0].parameters()))
+            yield from (blocks[start : start + size] for start in range(0, len(blocks), size))
+
+
+def shard(model: nn.Module, ranks: Ranks, config: TrainConfig) -> None:
+    """Blocks, the embedding and the head are in units of their own; routes and norms stay with the root."""
+    policy = MixedPrecisionPolicy(compute_dtype(config, ranks.device), torch.float32, cast_forward_inputs=False)
+    units = list(_units(model))
+    for unit in units:
+        # The head's backward pass follows at once, and the embedding's needs no weights.
+        reshard = config.reshard and isinstance(unit[0], Block)
+        fully_shard(unit, mesh=ranks.mesh, mp_policy=policy, reshard_after_forward=reshard)
+    fully_shard(model, mesh=ranks.mesh, mp_policy=policy, reshard_after_forward=False)
+    for unit, following in pairwise(units):  # backward prefetching is FSDP's default
+        unit[0].set_modules_to_forward_prefetch(following[:1])
+
+
+def prepare(model: nn.Module, ranks: Ranks, config: TrainConfig) -> None:
+    """Turns a model on the meta device into shards on this rank's device, with undefined values."""
+    compile_and_recompute(model, config.recompute, config.compiles_on(ranks.device.type))
+    dtype = compute_dtype(config, ranks.device)
+    for parameter in model.parameters():
+        if not parameter.requires_grad:  # with no updates to gather, it need be no wider than the arithmetic
+            parameter.data = parameter.data.to(dtype)
+    if uses_fsdp(config, ranks.world, dtype != torch.float32):
+        shard(model, ranks, config)
+    model.to_empty(device=ranks.device)
+    if dtype != torch.float32 and not isinstance(model, FSDPModule):
+        model.compute_weights = ComputeWeights(model, dtype)  # type: ignore[assignment]
+
+
+@contextmanager
+def micro_batch(model: nn.Module, config: TrainConfig, is_last: bool) -> Iterator[None]:
+    """Around a forward and backward pass. After the last, the model's own weights have the step's gradients."""
+    if isinstance(model, FSDPModule):
+        # Gradients are reduce-scattered every time, as whole ones would not fit; replicas meet only once.
+        model.set_requires_all_reduce(is_last)
+        model.set_reshard_after_backward(is_last or config.reshard)
+    yield
+    if copies := getattr(model, "compute_weights", None):
+        copies.add_gradients()
+        if is_last:
+            copies.put_back()
+
+
+def reshard(model: nn.Module) -> None:
+    """Lets go of the weights that a forward pass with no backward pass leaves in place of the model's own."""
+    if copies := getattr(model, "compute_weights", None):
+        copies.put_back()
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows."""
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+@torch.no_grad()
+def fill_shards(
+    tensors: Iterator[tuple[str, Tensor]], rows: Callable[[str, Any, int, int], Tensor], ranks: Ranks
+) -> None:
+    """Each rank reads only the rows that it holds."""
+    for name, tensor in tensors:
+        local(tensor).copy_(rows(name, tensor.shape, *shard_rows(len(tensor), ranks.shard, ranks.shards)))

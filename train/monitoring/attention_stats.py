@@ -1,0 +1,60 @@
+"""Early signs of attention blowing up: each layer's largest logit and its largest query and key heads."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ...kernels.attention import visible
+from ...model.block import Attention
+from ..distributed.sharding import reshard
+from ..objective import Objective, Sequences
+
+#: Queries scored at once, which bounds the memory.
+QUERIES = 256
+KINDS = ("max_logit", "query_norm", "key_norm")
+
+
+def _measure(found: dict[str, Tensor], name: str, layer: Attention, args: Any) -> None:
+    query, key, _ = (each.float().transpose(1, 2) for each in layer.project(*args[:2]))
+    positions = torch.arange(query.shape[2], device=query.device)
+    peaks = []
+    for start in range(0, len(positions), QUERIES):
+        stop = start + QUERIES
+        logits = query[:, :, start:stop] @ key[:, :, :stop].mT * query.shape[-1] ** -0.5
+        seen = visible(positions[start:stop], positions[:stop], layer.window)
+        peaks.append(logits.masked_fill_(~seen, -torch.inf).max())
+    # The mean length of each head's vectors; the largest head is the one that runs away.
+    norms = (each.norm(dim=-1).mean((0, 2)).max() for each in (query, key))
+    found[name] = torch.stack([torch.stack(peaks).max(), *norms])
+
+
+def layer_name(path: str) -> str:
+    """`decoder.stack.blocks.3.attention` becomes `decoder.3`."""
+    return f"{path.split('.')[0]}.{next(part for part in path.split('.') if part.isdigit())}"
+
+
+@torch.no_grad()
+def attention_stats(
+    model: nn.Module, objective: Objective, sample: Sequences, device: torch.device
+) -> dict[str, float]:
+    """The largest values that any rank sees on its sample of the batch."""
+    found: dict[str, Tensor] = {}
+    layers: list[tuple[str, nn.Module]] = [(n, m) for n, m in model.named_modules() if isinstance(m, Attention)]
+    hooks = [each.register_forward_pre_hook(partial(_measure, found, layer_name(name))) for name, each in layers]
+    with torch.compiler.set_stance("force_eager"):
+        objective(model, sample.to(device), [1.0] * len(objective.names))
+    for hook in hooks:
+        hook.remove()
+    reshard(model)
+    values = torch.stack(list(found.values()))
+    if not sample.labels.real.any():
+        values.fill_(-torch.inf)
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return {
+        f"attention/{kind}/{name}": value
+        for name, row in zip(found, values.tolist(), strict=True)
+        for kind, value in zip(KINDS, row, strict=True)
+    }

@@ -1,0 +1,1 @@
+"""Muon and AdamW, the learning rate's schedule, and the guard against bad steps."""

@@ -1,0 +1,112 @@
+"""Muon and AdamW on shards, with clipping. A bad step is masked on the device, without a host sync."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
+
+from ..config import OptimConfig
+from ..distributed.hardware import cpu_has_bf16
+from ..distributed.ranks import Ranks
+from ..distributed.sharding import local
+from . import muon
+from .guard import StepGuard
+
+
+def takes_muon(config: OptimConfig, name: str, dimensions: int) -> bool:
+    return config.name == "muon" and ".blocks." in name and dimensions == 2 and ".lora_" not in name
+
+
+def _descend(tensors: list[Tensor], steps: list[Tensor], rate: float, decay: float, rejected: Tensor) -> None:
+    """tensor -= rate * (step + decay * tensor). A rejected step changes nothing, even if it is not finite."""
+    options: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False}
+    sgd(tensors, steps, [None] * len(tensors), fused=True, found_inf=rejected, lr=rate, weight_decay=decay, **options)
+
+
+class Optimizer:
+    """Frozen parameters get no state."""
+
+    def __init__(self, model: nn.Module, config: OptimConfig, ranks: Ranks, dtype: torch.dtype) -> None:
+        self.config, self.ranks = config, ranks
+        self.muon_dtype = torch.float32 if ranks.device.type == "cpu" and not cpu_has_bf16() else dtype
+        self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        self.matrices = [name for name, each in self.parameters.items() if takes_muon(config, name, each.ndim)]
+        self.momenta = {name: torch.zeros_like(self.parameters[name]) for name in self.matrices}
+        others = {name: each for name, each in self.parameters.items() if name not in self.momenta}
+        self.means = {name: torch.zeros_like(each) for name, each in others.items()}
+        self.variances = {name: torch.zeros_like(each) for name, each in others.items()}
+        self.shapes: list[Any] = [tuple(self.parameters[name].shape) for name in self.matrices]
+        self.rounds = list(muon.deal(self.shapes, ranks.shards))
+        self.updates = torch.zeros((), device=ranks.device)
+        self.guard = StepGuard(config, ranks.device)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for kind, tensors in ("momentum", self.momenta), ("mean", self.means), ("variance", self.variances):
+            yield from ((f"{name}/{kind}", tensor) for name, tensor in tensors.items())
+
+    def scalars(self) -> dict[str, Any]:
+        return {"updates": self.updates.item(), "guard": self.guard.state()}
+
+    def restore_scalars(self, scalars: dict[str, Any]) -> None:
+        self.updates.fill_(scalars["updates"])
+        self.guard.restore(scalars["guard"])
+
+    @torch.no_grad()
+    def step(self, lr_factor: float, loss: Tensor) -> Tensor:
+        """Applies and clears the gradients. Returns their norm before clipping."""
+        grads = {name: local(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in self.parameters.items()}
+        held = [grad for grad in grads.values() if grad.numel()] or [self.updates.new_zeros(1)]
+        squares = torch.stack(torch._foreach_norm(held)).square().sum()
+        dist.all_reduce(squares, group=self.ranks.shard_group)
+        norm = squares.sqrt()
+        accepted = self.guard.accepts(loss, norm)
+        if self.config.clip is not None:
+            torch._foreach_mul_(held, (self.config.clip / (norm + 1e-6)).clamp(max=1))
+        rejected = (~accepted).float()
+        self._muon(grads, lr_factor, rejected)
+        self._adamw(grads, lr_factor, rejected)
+        self.updates += accepted
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return norm
+
+    def _muon(self, grads: dict[str, Tensor], lr_factor: float, rejected: Tensor) -> None:
+        """Each stage is one operation on all the matrices. The gradients' memory holds what passes between them."""
+        config = self.config
+        held = [name for name in self.matrices if grads[name].numel()]
+        values, momenta = [grads[name] for name in held], [local(self.momenta[name]) for name in held]
+        _descend(momenta, values, config.muon_momentum - 1, -1.0, rejected)  # momentum += (1 - beta) (grad - momentum)
+        if held:
+            torch._foreach_lerp_(values, momenta, config.muon_momentum if config.muon_nesterov else 1.0)
+        shards = [grads[name] for name in self.matrices]
+        for hands in self.rounds:
+            muon.orthogonalise_shards(hands, shards, self.shapes, self.ranks.shard_group, self.muon_dtype)
+        rate = lr_factor * (config.lr if config.muon_lr is None else config.muon_lr)
+        decay = config.weight_decay if config.muon_weight_decay is None else config.muon_weight_decay
+        _descend([local(self.parameters[name]) for name in held], values, rate, decay, rejected)
+
+    def _adamw(self, grads: dict[str, Tensor], lr_factor: float, rejected: Tensor) -> None:
+        config = self.config
+        for is_embedding in False, True:
+            names = [n for n in self.means if n.endswith("embed.weight") == is_embedding and grads[n].numel()]
+            adamw(
+                [local(self.parameters[name]) for name in names],
+                [grads[name] for name in names],
+                [local(self.means[name]) for name in names],
+                [local(self.variances[name]) for name in names],
+                [],
+                list(self.updates.repeat(len(names)).unbind()),
+                fused=True,
+                found_inf=rejected,
+                amsgrad=False,
+                beta1=config.beta1,
+                beta2=config.beta2,
+                lr=lr_factor * config.lr,
+                weight_decay=0.0 if is_embedding else config.weight_decay,
+                eps=config.eps,
+                maximize=False,
+            )
