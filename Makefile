@@ -48,7 +48,7 @@ lint: $(VENV)/.dev
 typecheck: $(VENV)/.dev
 	mkdir -p build/typecheck && ln -sfn ../.. build/typecheck/ncp
 	cd build/typecheck && MYPYPATH=ncp/bench "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml \
-		$(addprefix ncp/,$(wildcard *.py) launch analysis train model data kernels bench)
+		$(addprefix ncp/,$(wildcard *.py) launch analysis train model data kernels bench examples)
 
 bench: $(VENV)/.dev
 	failed=0; for name in $(BENCHMARKS); do $(BIN)/python bench/$$name.py || failed=1; done; exit $$failed

@@ -2,14 +2,20 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any, TypeVar, get_type_hints
 
 from .errors import InputError
+
+Schema = TypeVar("Schema")
 
 
 def nearest(word: str, options: Iterable[str]) -> list[str]:
     """The option that a likely slip of the keys, or a shortened or lengthened name, stands for; or none."""
-    word, options = word.lower(), list(options)
+    options = list(options)
+    word = word if any(each != each.lower() for each in options) else word.lower()
     related = [
         each for each in options if min(len(word), len(each)) > 2 and (each.startswith(word) or word.startswith(each))
     ]
@@ -23,6 +29,41 @@ def suggestion(word: str, options: Iterable[str]) -> str:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def checked(schema: type[Schema], values: Any, key: str) -> Schema:
+    """A dataclass from keys and values, which OmegaConf converts to its fields' types. Text stays as it is."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+    require(isinstance(values, dict), f"{key} must hold keys and values, not {values!r}")
+    known, prefix = [each.name for each in fields(schema)], f"{key}." * bool(key)  # type: ignore[arg-type]
+    for name in values:
+        require(
+            name in known,
+            f"unknown key {prefix}{name}{suggestion(str(name), known)} (known: {', '.join(known) or 'none'})",
+        )
+    try:
+        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), literal(values)))  # type: ignore[return-value]
+    except MissingMandatoryValue as error:
+        raise InputError(f"{prefix}{error.full_key} must be given") from None
+    except (OmegaConfBaseException, TypeError, ValueError) as error:
+        name = str(getattr(error, "key", None))
+        if name in values:
+            kind = getattr(hint := get_type_hints(schema)[name], "__name__", hint)
+            raise InputError(f"{prefix}{name} must be of type {kind}, not {values[name]!r}") from None
+        raise InputError(
+            f"{prefix}{getattr(error, 'full_key', '')}: {str(error).splitlines()[0]}".replace(".:", ":")
+        ) from None
+
+
+def literal(value: Any, start: str = r"\$\{") -> Any:
+    """Escapes each `${` that matches `start`, which OmegaConf would take for a reference."""
+    if isinstance(value, dict):
+        return {name: literal(each, start) for name, each in value.items()}
+    if isinstance(value, list):
+        return [literal(each, start) for each in value]
+    return re.sub(rf"(\\*){start}", lambda match: 2 * match[1] + "\\${", value) if isinstance(value, str) else value
 
 
 def one_of(key: str, value: str, *options: str) -> None:

@@ -41,6 +41,7 @@ def run_benchmarks(
     seed: int = SEED,
     precision: str | None = None,
     tokenizer: str | None = None,
+    trust_code: bool = False,
 ) -> Results:
     """`suites` are bundled names or files; `tasks` are lm-eval's names or task files. The options are `ncp eval`'s.
 
@@ -50,8 +51,9 @@ def run_benchmarks(
     require(suites or tasks, "name a suite or a task")
     chosen = choose(suites, tasks, shots)
     ready = load_tasks(chosen.benchmarks, task_folder, run_code)
-    loaded = model if isinstance(model, TextModel) else TextModel.load(model, precision=precision, tokenizer=tokenizer)
-    loaded = replace(loaded, context=context or loaded.context)
+    if not isinstance(model, TextModel):
+        model = TextModel.load(model, precision=precision, tokenizer=tokenizer, trust_code=trust_code)
+    loaded = replace(model, context=context or model.context)
     return run_tasks(loaded, WorkerPool(loaded.model), chosen, ready, limit, batch_tokens, seed)
 
 

@@ -69,7 +69,7 @@ def main() -> None:
         for key in TARGET, GENERAL:
             changes, before = [row[key] for row in rows], rows[0][key.removeprefix("change/")] - rows[0][key]
             results[-1] += [f"{before:.4f}", f"{statistics.mean(changes):+.4f} ± {statistics.stdev(changes):.4f}"]
-    show(f"Change in the target's loss by rate, on seed {TUNING_SEED}", ("method", "rates"), searches)
+    show(f"Change in the target's loss by learning rate, on seed {TUNING_SEED}", ("method", "rates"), searches)
     columns = "method", "rate", "target before", "change ± sd", "general before", "change ± sd"
     show(f"Held-out loss over seeds {SEEDS}", columns, results)
 

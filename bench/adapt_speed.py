@@ -8,13 +8,13 @@ from measure import Work, device_name, seconds, show, this_device
 
 from ncp.data.config import DataConfig
 from ncp.model import Labels, ModelConfig
-from ncp.model.initial import InitialWeights
+from ncp.model.parameters import InitialWeights
 from ncp.model.weights import fill
 from ncp.train.adapt_config import AdaptConfig
 from ncp.train.config import TrainRecipe
 from ncp.train.distributed.sharding import compile_and_recompute
 from ncp.train.objective import Sequences
-from ncp.train.task import Task, task_of
+from ncp.train.tasks import Task, task_class
 
 #: The least share of the ratio of their FLOPs by which `vq` must be faster than `full`.
 TARGET = 0.85
@@ -25,11 +25,11 @@ LAPTOP = ModelConfig(2048, 384, 3, 1032, 4, 2, 4, qk_norm="full", segments=3), 5
 RELEASED = ModelConfig(100_278, qk_norm="full"), 4096
 
 
-def one_pass(task: Task, config: ModelConfig, batch: Sequences, dtype: torch.dtype) -> Work:
+def one_pass(task: Task, batch: Sequences, dtype: torch.dtype) -> Work:
     """Without the optimiser, whose share depends on the batch. It would only add to the lead of `vq` over `full`."""
     device = batch.tokens.device
     model = task.model.to(dtype).to_empty(device=device)
-    fill(model, task.first_values(InitialWeights(config, 0)))
+    fill(model, InitialWeights(model, 0))
     compile_and_recompute(model, compiled=device.type == "cuda")
     counts = task.objective.counts(batch)
 
@@ -55,10 +55,11 @@ def main() -> None:
     for heat in [[method] for method in PAPER] if device.type == "cuda" else [list(PAPER)]:
         rivals = {}
         for method in heat:
-            task = task_of(TrainRecipe(model=config, data=DataConfig(seq_len=length), adapt=AdaptConfig(method)))
+            recipe = TrainRecipe(model=config, data=DataConfig(seq_len=length), adapt=AdaptConfig(method))
+            task = task_class(recipe)(recipe)
             flops[method] = task.flops_per_token
             trained[method] = sum(each.numel() for each in task.model.parameters() if each.requires_grad)
-            rivals[method] = one_pass(task, config, batch, dtype)
+            rivals[method] = one_pass(task, batch, dtype)
         times |= seconds(rivals, device, rounds)
         del rivals, task
         gc.collect()

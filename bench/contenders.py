@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ncp.kernels.routes import StackedHistory, StackedSources
 from ncp.model import Labels, ModelConfig, concepts, decoder, stack
-from ncp.model.initial import InitialWeights
+from ncp.model.parameters import InitialWeights
 from ncp.model.weights import build_empty
 from ncp.train.distributed.sharding import compile_and_recompute
 
@@ -46,12 +46,12 @@ def _materialise(model: nn.Module, tokens: Tensor, dtype: torch.dtype, weights: 
 
 def ours(config: ModelConfig, tokens: Tensor, dtype: torch.dtype, compiled: bool) -> Contender:
     model, labels = build_empty(config), Labels.of(tokens)
-    _materialise(model, tokens, dtype, InitialWeights(config, 0))
+    _materialise(model, tokens, dtype, InitialWeights(model, 0))
     compile_and_recompute(model, compiled=compiled)
 
     def loss() -> Tensor:
-        losses = model(tokens, labels, Z_WEIGHT).losses
-        return sum((term for term in (losses.ncp, losses.vq) if term is not None), losses.head) / tokens.numel()
+        losses = model(tokens, labels, Z_WEIGHT)
+        return sum(losses.sums.values(), losses.head) / tokens.numel()
 
     return Contender(model, loss)
 

@@ -78,7 +78,8 @@ def main(before: str | None = None) -> None:
         cases += [("OLMo-core", world, "") for world in (1, 8)]
         found: dict[tuple[str, int, str], list[list[float]]] = {case: [] for case in cases}
         for name, world, label in cases * ROUNDS:  # in turns, so that a busy machine slows them all
-            command = [sys.executable, __file__, "--one", name, str(world)]
+            script = Path(scratch, "ncp/bench/host_work.py") if label else __file__
+            command = [sys.executable, str(script), "--one", name, str(world)]
             output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": paths[label]})
             found[name, world, label].append(json.loads(output.splitlines()[-1]))
     rows = []

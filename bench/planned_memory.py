@@ -7,9 +7,9 @@ import torch
 from measure import device_name, peak_bytes, show, this_device
 
 from ncp.data.config import DataConfig
-from ncp.data.shards.corpus import Batch
+from ncp.data.dataset import Batch
 from ncp.model import ModelConfig
-from ncp.model.initial import InitialWeights
+from ncp.model.parameters import InitialWeights
 from ncp.model.weights import build_empty
 from ncp.train.config import OptimConfig, TrainConfig, TrainRecipe
 from ncp.train.distributed.memory import Layout, memory_by_part, total
@@ -23,15 +23,15 @@ from ncp.train.optim.optimizer import Optimizer
 def planned_and_measured(recipe: TrainRecipe) -> tuple[float, int]:
     """Bytes on this rank, from an empty device to the end of a step."""
     with join_ranks(recipe.train.shard_size) as ranks:
-        passes, rows = micro_batch_rows(recipe.train, ranks.world)
-        tokens = np.random.default_rng(0).integers(recipe.model.vocab, size=(passes * rows, recipe.data.seq_len))
+        micro_batches, rows = micro_batch_rows(recipe.train, ranks.world)
+        tokens = np.random.default_rng(0).integers(recipe.model.vocab, size=(micro_batches * rows, recipe.data.seq_len))
         objective = LanguageModelling(recipe.model, recipe.loss)
-        batch = split(Batch(tokens, tokens[:, 0] * 0), passes, rows, objective)
+        batch = split(Batch(tokens, tokens[:, 0] * 0), micro_batches, rows, objective)
 
         def start_and_step() -> None:
             model = build_empty(recipe.model)
             prepare(model, ranks, recipe.train)
-            fill_shards(model.named_parameters(), InitialWeights(recipe.model, 0).rows, ranks)
+            fill_shards(model.named_parameters(), InitialWeights(model, 0).rows, ranks)
             optimizer = Optimizer(model, recipe.optim, ranks, compute_dtype(recipe.train, ranks.device))
             optimizer.step(1.0, accumulate_gradients(model, objective, batch, recipe.train, ranks)[0])
 

@@ -1,6 +1,6 @@
 # Adapts the released NCP-ArchPreview (arXiv 2609.10715). It needs data.pairs or data.paths, which
 # adapt-8.9b-maths, -code and -knowledge add. The methods and data sets are the paper's. The checkpoint, the
-# prompts, the batches and the rates are ours, and have not been tuned.
+# prompts, the batches and the learning rates are ours, and have not been tuned.
 extends: ncp-8.9b # for the weights of the three losses
 adapt:
   method: vq

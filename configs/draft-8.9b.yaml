@@ -1,6 +1,6 @@
 # The drafter of NCP-ArchPreview (arXiv 2609.10715), on the data of its second stage. Give the target:
 #   train.init_from=FOLDER_OR_HUB_NAME[@REVISION]
-# The sizes are those released. The paper gives no optimiser, so the rate and its warm-up are DFlash's.
+# The sizes are those released. The paper gives no optimiser, so the learning rate and its warm-up are DFlash's.
 extends: ncp-8.9b-stage2
 draft:
   layers: 5

@@ -21,7 +21,7 @@ train:
   batch_size: 224 # 160 (N / 108M)^(2/3), rounded
   micro_batch_size: auto
   reshard: false
-loss: # the paper gives no weights; these are ours, see docs/model.md
+loss: # the paper gives no weights; these are ours, see docs/architecture.md
   ncp: 1.0
   vq: 1.0
 optim:

@@ -1,5 +1,5 @@
 # Stage 2 of the paper: 100B tokens of Dolmino, branched from stage 1 with its optimiser state.
-# The paper gives no batch or rate for it. Both are inferred from OLMo-3's stage 2, which starts at
+# The paper gives no batch or learning rate for it. Both are inferred from OLMo-3's stage 2, which starts at
 # 2.0712e-4 / 3e-4 of its stage 1 peak and decays linearly to zero.
 extends: ncp-8.9b
 data:

@@ -37,7 +37,7 @@ optim:
   schedule: cosine
   schedule_steps: 1430512
   final_lr_fraction: 0.1
-  # Inferred: Megatron's Muon lacks our factor of 0.2, so its 6e-5 is our 3e-4, with rate x decay unchanged.
+  # Inferred: Megatron's Muon lacks our factor of 0.2, so its 6e-5 is our 3e-4, with learning rate x decay unchanged.
   muon_lr: 3e-4
   muon_weight_decay: 0.02
   muon_momentum: 0.9

@@ -108,6 +108,10 @@ class LaunchConfig:
 class Recipe(TrainRecipe):
     launch: LaunchConfig = field(default_factory=LaunchConfig)
 
+    @property
+    def ranks_asked_for(self) -> int:
+        return self.launch.nproc or 1
+
     def check(self) -> None:
         super().check()
         self.launch.check()

@@ -2,12 +2,10 @@
 
 import difflib
 import os
-import re
 import types
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import fields, is_dataclass
-from functools import reduce
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, get_args, get_origin, get_type_hints
@@ -18,7 +16,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..data.config import Locate, absolute_path, moved_with, path_or_name
 from ..errors import InputError
-from ..settings import nearest, require, suggestion
+from ..model.user_code import load_parts, stored_name
+from ..settings import literal, nearest, require, suggestion
 from ..train.config import Provenance, flat
 from .config import Recipe
 
@@ -30,7 +29,7 @@ _SECTIONS = "|".join(section.name for section in fields(Recipe) if section.compa
 #: In the recipe of a Slurm job: the keys that were typed when it was submitted.
 TYPED = "typed"
 #: Only ${section.key} refers to another value. Any other ${...}, as in a shell line, is text.
-_NOT_A_REFERENCE = re.compile(rf"(\\*)\$\{{(?!(?:{_SECTIONS})\.[\w.]+\}})")
+_NOT_A_REFERENCE = rf"\$\{{(?!(?:{_SECTIONS})\.[\w.]+\}})"
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -71,8 +70,8 @@ def bundled_names(folder: Path = BUNDLED) -> list[str]:
     return sorted(path.stem for path in folder.glob("*.yaml"))
 
 
-def find_file(name: str, beside: Path = Path(), bundled: Path = BUNDLED, kind: str = "recipe") -> Path:
-    for path in beside / Path(name).expanduser(), bundled / f"{name}.yaml":
+def find_file(name: str, folder: Path = Path(), bundled: Path = BUNDLED, kind: str = "recipe") -> Path:
+    for path in folder / Path(name).expanduser(), bundled / f"{name}.yaml":
         if path.is_file():
             return path
     names = bundled_names(bundled)
@@ -89,7 +88,16 @@ def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[Layer]:
     parents = content.pop("extends", None) or []
     for parent in parents if isinstance(parents, list) else [parents]:
         yield from _layers(find_file(str(parent), path.parent), (*children, path.resolve()))
+    parts = model.get("parts") if isinstance(model := content.get("model"), dict) else None
+    for part in parts.values() if isinstance(parts, dict) else ():
+        if isinstance(part, dict) and "file" in part:
+            part["file"] = beside(path, part["file"])
     yield str(path), content
+
+
+def beside(path: Path, file: Any) -> Any:
+    """Code that a file names lies beside that file."""
+    return str((path.parent / Path(file).expanduser()).absolute()) if isinstance(file, str) and file != "???" else file
 
 
 def without_none(kind: Any) -> Any:
@@ -114,8 +122,8 @@ def _kind_of(key: str) -> Any:
     kind: Any = Recipe
     parts = key.split(".")
     for depth, part in enumerate(parts):
-        if get_origin(kind) is dict:
-            kind = get_args(kind)[1]
+        if kind is Any or get_origin(kind) is dict:
+            kind = Any if kind is Any else get_args(kind)[1]
             continue
         known = types_of(kind) if is_dataclass(kind) else {}
         if part not in known:
@@ -139,6 +147,8 @@ def _nearest_key(parts: list[str], depth: int, siblings: list[str]) -> str:
 def _prepared(value: Any, key: str, unset: list[str]) -> Any:
     """Checks every key, and readies the values for OmegaConf, which cannot itself unset a mapping or its entries."""
     kind = _kind_of(key) if key else Recipe
+    if kind is Any:  # an option, which its part checks
+        return literal(value, _NOT_A_REFERENCE)
     is_entry = "." in key and get_origin(_kind_of(key.rpartition(".")[0])) is dict
     if (is_entry and value is None) or (get_origin(kind) is dict and value == {}):
         unset.append(key)
@@ -155,13 +165,7 @@ def _prepared(value: Any, key: str, unset: list[str]) -> Any:
         get_origin(kind) is list or not isinstance(value, dict | list),
         f"{key} takes one value, not {value!r}",
     )
-    return _escaped(value)
-
-
-def _escaped(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_escaped(each) for each in value]
-    return _NOT_A_REFERENCE.sub(lambda match: 2 * match[1] + "\\${", value) if isinstance(value, str) else value
+    return literal(value, _NOT_A_REFERENCE)
 
 
 def _override(text: str) -> dict[str, Any]:
@@ -178,7 +182,7 @@ def _override(text: str) -> dict[str, Any]:
 def _merged(layers: list[Layer], name: str) -> Recipe:
     merged, source = OmegaConf.structured(Recipe), ""
     defaults = deepcopy(merged)
-    merged.run.name = _escaped(name)
+    merged.run.name = literal(name)
     try:
         for source, layer in layers:
             unset: list[str] = []
@@ -209,8 +213,11 @@ def _not_given(settings: dict[str, Any], layers: list[Layer], more: Sequence[str
     return {key: deepcopy(value) for key, value in settings.items() if not f"{key}.".startswith(given)}
 
 
-def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """From a bundled name, a YAML file or a run folder, and `key=value` overrides. Its paths are absolute."""
+def load_recipe(name: str | Path, overrides: Sequence[str] = (), run_code: bool = True) -> Recipe:
+    """From a bundled name, a YAML file or a run folder, and `key=value` overrides. Its paths are absolute.
+
+    It runs the files that `model.parts` names, to check their options, unless `run_code` is false.
+    """
     require(not isinstance(overrides, str), "overrides are a list of key=value texts")
     run = Path(name).expanduser().absolute() if is_run(str(name)) else None
     require(run is None or (run / "recipe.yaml").is_file(), f"{run} never started, so it has no recipe yet")
@@ -225,26 +232,47 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     untyped = _not_given(recipe.settings(), typed, typed_before)
     unstated = _not_given(untyped, own_files)
 
-    if "optim.lr" in unstated:
+    recorded = flat(files[-1][1]) if run else {}
+    lr_of_method = recorded.get(f"adapt.method_lr.{recorded.get('adapt.method')}")
+    if "optim.lr" in unstated or ("optim.lr" in untyped and lr_of_method and lr_of_method == recorded["optim.lr"]):
         recipe.optim.lr = recipe.adapt.method_lr.get(str(recipe.adapt.method), recipe.optim.lr)
-    if run is not None and "run.dir" in untyped:
-        _as_it_was(recipe, run, keeps_pause="train.stop_at" not in untyped)
-        untyped = {}  # its recipe is that of its latest start, which may not have saved
+    for role, part in recipe.model.parts.items():
+        is_recorded = run is not None and f"model.parts.{role}.file" in untyped
+        part.file = (
+            str(run / "code" / stored_name(part)) if run and is_recorded else part.file and absolute_path(part.file)
+        )
+    if run is not None:
+        is_itself = "run.dir" in untyped or Path(recipe.run.dir or "").expanduser().resolve() == run.resolve()
+        _find_moved(recipe, str(recorded["run.dir"]), run)
+        if is_itself:
+            _as_it_was(recipe, run, keeps_pause="train.stop_at" not in untyped)
+            untyped = {}  # its recipe is that of its latest start, which may not have saved
+        elif recipe.train.init_with == "progress" and "train.data_offset" in untyped:
+            recipe.train.data_offset = None  # which followed from that run's parent
     recipe.run.name = recipe.run.name or path.stem
     recipe.run.dir = str(Path(recipe.run.dir or Path("runs", recipe.run.name)).expanduser().absolute())
     _locate(recipe, absolute_path)
+    recipe.model.check()
+    if run_code:
+        load_parts(recipe.model)
     settings = recipe.settings()
-    recipe.provenance = Provenance(*({key: deepcopy(settings[key]) for key in keys} for keys in (untyped, unstated)))
+    recipe.provenance = Provenance(
+        *({key: deepcopy(settings.get(key)) for key in keys} for keys in (untyped, unstated))
+    )
     recipe.check()
     return recipe
 
 
-def _as_it_was(recipe: Recipe, run: Path, keeps_pause: bool) -> None:
-    """Points a run's own recipe at where the run is now, and past a pause that it has reached."""
-    old_place, recipe.run.dir = str(recipe.run.dir), str(run)
+def _find_moved(recipe: Recipe, old_place: str, run: Path) -> None:
+    """Points a run's recipe at the data and the parent that have moved together with it."""
     _locate(recipe, moved_with(old_place, str(run)))
     if (source := recipe.train.init_from) and os.path.isabs(source) and not os.path.exists(source):
         recipe.train.init_from = os.path.normpath(run / os.path.relpath(source, old_place))
+
+
+def _as_it_was(recipe: Recipe, run: Path, keeps_pause: bool) -> None:
+    """Points a run's own recipe at where the run is now, and past a pause that it has reached."""
+    recipe.run.dir = str(run)
     saved = (int(path.name.removeprefix("step-")) for path in run.glob("checkpoints/step-" + "[0-9]" * 8))
     if not keeps_pause and max(saved, default=0) >= (recipe.train.stop_at or 0):
         recipe.train.stop_at = None
@@ -254,11 +282,7 @@ def resolved_yaml(recipe: Recipe, with_typed: bool = False) -> str:
     """One file that loads as this recipe from any folder. A Slurm job's also says which keys were typed."""
     tree = recipe.tree()
     if recipe.train.init_from:  # only the user's own keys stand against that model's
-        stated = {key: value for key, value in flat(tree["model"]).items() if recipe.is_stated(f"model.{key}")}
-        tree["model"] = {}
-        for key, value in stated.items():
-            *path, last = key.split(".")
-            reduce(lambda holder, part: holder.setdefault(part, {}), path, tree["model"])[last] = value
+        tree["model"] = recipe.stated_model()
     if with_typed:
         tree[TYPED] = [key for key in flat(recipe.sections()) if recipe.is_typed(key)]
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from .inference.generation import Sampling as Sampling
     from .inference.generation import generate as generate
     from .inference.text import TextModel as TextModel
-    from .initial import new_model as new_model
     from .losses import Labels as Labels
     from .network import LanguageModel as LanguageModel
     from .storage.export import export_model as export_model
     from .storage.loading import load_model as load_model
+    from .weights import new_model as new_model
 
 _HOMES = {
     "Cache": "inference.cache",
@@ -33,7 +33,7 @@ _HOMES = {
     "generate": "inference.generation",
     "load_drafter": "drafter.loading",
     "load_model": "storage.loading",
-    "new_model": "initial",
+    "new_model": "weights",
     "speculate": "drafter.speculation",
 }
 __all__ = list(_HOMES)

@@ -1,29 +1,43 @@
 """The OLMo-3 block: a pure function of one state, and so the unit of sharding and compilation."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..kernels.attention import attention
 from .config import ModelConfig
+from .parameters import linear, normal, rms_norm
+from .parts import Part
 from .rope import Rope, rotate
 
 #: (query, key, value, window) -> output. Decoding passes one that also sees cached keys.
 Attend = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
 
 
+class Layer(NamedTuple):
+    """Where a block stands."""
+
+    #: `encoder`, `concepts`, `decoder`, or `mtp`.
+    stack: str
+    #: Counted from 0 in its stack.
+    number: int
+    #: Earlier positions that it sees; None for all.
+    window: int | None
+
+
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, window: int | None) -> None:
         super().__init__()
         self.heads, self.window = config.heads, window
-        self.query = nn.Linear(config.width, config.width, bias=False)
-        self.key = nn.Linear(config.width, config.width, bias=False)
-        self.value = nn.Linear(config.width, config.width, bias=False)
-        self.output = nn.Linear(config.width, config.width, bias=False)
+        self.query = linear(config.width, config.width, normal(config.matrix_std), muon=True)
+        self.key = linear(config.width, config.width, normal(config.matrix_std), muon=True)
+        self.value = linear(config.width, config.width, normal(config.matrix_std), muon=True)
+        self.output = linear(config.width, config.width, normal(config.output_std), muon=True)
         self.norm_size = config.head_size if config.qk_norm == "per_head" else config.width
-        self.query_norm = nn.RMSNorm(self.norm_size, config.norm_eps)
-        self.key_norm = nn.RMSNorm(self.norm_size, config.norm_eps)
+        self.query_norm = rms_norm(self.norm_size, config.norm_eps)
+        self.key_norm = rms_norm(self.norm_size, config.norm_eps)
 
     def project(self, x: Tensor, rope: Rope) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each [B, T, heads, head size]."""
@@ -39,21 +53,23 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.gate = nn.Linear(config.width, config.ffn_width, bias=False)
-        self.up = nn.Linear(config.width, config.ffn_width, bias=False)
-        self.down = nn.Linear(config.ffn_width, config.width, bias=False)
+        self.gate = linear(config.width, config.ffn_width, normal(config.matrix_std), muon=True)
+        self.up = linear(config.width, config.ffn_width, normal(config.matrix_std), muon=True)
+        self.down = linear(config.ffn_width, config.width, normal(config.output_std), muon=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
-class Block(nn.Module):
-    def __init__(self, config: ModelConfig, window: int | None) -> None:
-        super().__init__()
-        self.attention = Attention(config, window)
-        self.attention_norm = nn.RMSNorm(config.width, config.norm_eps)
+class Block(Part):
+    """Attention and a SwiGLU feed-forward, each normalised before it is added to the stream."""
+
+    def __init__(self, config: ModelConfig, options: Any, layer: Layer) -> None:
+        super().__init__(config, options)
+        self.attention = Attention(config, layer.window)
+        self.attention_norm = rms_norm(config.width, config.norm_eps)
         self.feed_forward = FeedForward(config)
-        self.feed_forward_norm = nn.RMSNorm(config.width, config.norm_eps)
+        self.feed_forward_norm = rms_norm(config.width, config.norm_eps)
 
     def forward(self, x: Tensor, rope: Rope, attend: Attend = attention) -> Tensor:
         x = x + self.attention_norm(self.attention(x, rope, attend))

@@ -1,17 +1,18 @@
 """From token states to concepts, and from those to a forecast of the next concept."""
 
-from functools import partial
 from typing import NamedTuple
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..kernels.codes import nearest_codes
-from ..kernels.pool import pool_norm
+from ..kernels.pool import pool_norm, whole_chunks
 from ..kernels.routes import Sources
 from .config import ModelConfig
+from .parameters import linear, normal, parameter, rms_norm
+from .parts import Forecast, Pooling, Quantiser, build_part, shaped
 from .routes import Affine, Reads
-from .stack import Past, Stack, States
+from .sequence import StackView
+from .stack import Stack, States
 
 
 class Signals(NamedTuple):
@@ -34,26 +35,41 @@ class ConceptModel(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
+        # The built-in mean is fused with its norm, and needs no module.
+        self.pooling = build_part(config, "pooling", Pooling) if "pooling" in config.parts else None
         self.input_norm = Affine(config.width)
-        self.stack = Stack(config, config.concept_layers)
+        self.quantiser = build_part(config, "quantiser", Quantiser)
+        self.stack = Stack(config, "concepts", config.concept_layers)
         sources = config.encoder_layers - 1 if config.routes_across else 0
         self.encoder_reads = Reads(config.width, config.concept_layers, sources) if sources else None
-        self.norm = nn.RMSNorm(config.width, config.norm_eps)
-        self.heads = nn.Linear(config.width, config.segments * config.codes)
-        self.codebooks = nn.Parameter(torch.empty(config.segments, config.codes, config.width // config.segments))
+        self.norm = rms_norm(config.width, config.norm_eps)
+        self.heads = linear(config.width, config.segments * config.codes, normal(config.matrix_std), bias=True)
+        segment = config.width // config.segments
+        self.codebooks = parameter(config.segments, config.codes, segment, init=normal(config.matrix_std))
+        self.forecast = build_part(config, "forecast", Forecast)
 
-    def forward(self, encoded: States, past: Past | None = None) -> Concepts:
+    def _pooled(self, states: Tensor) -> Tensor:
+        chunk, eps = self.config.chunk, self.config.norm_eps
+        if self.pooling is None:
+            return pool_norm(states, chunk, eps)
+        chunks = whole_chunks(states, chunk)
+        pooled = shaped(self.pooling(chunks), chunks[:, :, 0].shape, self.pooling)
+        return F.layer_norm(pooled, pooled.shape[-1:], eps=eps).to(states.dtype)
+
+    def forward(self, encoded: States, view: StackView) -> Concepts:
         config = self.config
-        pool = partial(pool_norm, chunk=config.chunk, eps=config.norm_eps)
-        pooled = self.input_norm(pool(encoded.final))
+        pooled = self.input_norm(self._pooled(encoded.final))
+        concepts, codes, distances = self.quantiser(pooled, self.codebooks)
+        concepts = shaped(concepts, pooled.shape, self.quantiser).to(pooled.dtype)
+        shaped(distances, (*pooled.shape[:2], config.segments), self.quantiser)
         read = None
         if self.encoder_reads is not None:
-            sources = Sources([pool(raw) for raw in encoded.raw[:-1]], config.concept_layers, pooled.shape[1])
-            read = self.encoder_reads(sources)
-        states = self.stack(pooled, past, read)
+            raw = [pool_norm(each, config.chunk, config.norm_eps) for each in encoded.raw[:-1]]
+            read = self.encoder_reads(Sources(raw, config.concept_layers, pooled.shape[1]))
+        states = self.stack(concepts, view, read)
 
-        scores = self.heads(self.norm(states.final)).unflatten(-1, (config.segments, config.codes))
-        shares = scores.softmax(-1) if config.merge == "softmax" else scores
-        forecast = torch.einsum("bmsn,snd->bmsd", shares, self.codebooks).flatten(2).contiguous()
-        codes, distances = nearest_codes(pooled, self.codebooks)
-        return Concepts(pooled, codes, distances, scores, Signals(forecast, states.raw, config.chunk))
+        final = self.norm(states.final)
+        scores = self.heads(final).unflatten(-1, (config.segments, config.codes))
+        forecast = shaped(self.forecast(final, scores, self.codebooks), pooled.shape, self.forecast)
+        signals = Signals(forecast.to(pooled.dtype).contiguous(), states.raw, config.chunk)
+        return Concepts(concepts, codes, distances, scores, signals)

@@ -1,8 +1,14 @@
 """The sizes and switches of a model. Plain OLMo-3 and every ablation are settings of it."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
-from ..settings import at_least, one_of, positive, require
+from ..settings import at_least, checked, one_of, positive, require
+
+#: The keys of `model.parts` that replace a part. Any other key names an added loss.
+ROLES = ("block", "pooling", "quantiser", "forecast")
+_OWN_TERMS = ("ntp", "z", "ncp", "vq", "mtp", "total")
 
 
 @dataclass
@@ -17,6 +23,21 @@ class YarnConfig:
     beta_slow: float = 1.0
     #: Multiplies queries and keys; null means 0.1 ln(factor) + 1.
     attention_factor: float | None = None
+
+
+@dataclass
+class PartConfig:
+    #: A Python file. In a recipe or a sweep file, a relative path starts at that file's folder.
+    file: str = field(default="", compare=False)
+    #: A class in it that extends one of `ncp.model.parts`, or `ncp.model.block.Block`.
+    class_name: str = ""
+    #: Values for the fields of that class's `Options`.
+    options: dict[str, Any] = field(default_factory=dict)
+    #: Of the file's content; null takes the file as it is. Type the new one to resume a run with changed code.
+    digest: str | None = None
+
+    def checked_options(self, schema: type, name: str) -> Any:
+        return checked(schema, self.options, f"model.parts.{name}.options")
 
 
 @dataclass
@@ -63,6 +84,35 @@ class ModelConfig:
     norm_eps: float = 1e-6
     #: Deviation of all initial matrices (OLMo-3: 0.02); null scales it with width and depth, as NCP does.
     init_std: float | None = None
+    #: [Your own](extending.md) `block`, `pooling`, `quantiser` or `forecast`. Any other name adds a loss of that name.
+    parts: dict[str, PartConfig] = field(default_factory=dict)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
+        unknown = ", ".join(sorted(values.keys() - {each.name for each in fields(cls)}))
+        require(not unknown, f"the stored model has options that this release does not implement: {unknown}")
+        config = cls(**values)
+        config.yarn = YarnConfig(**values["yarn"]) if config.yarn else None
+        config.parts = {name: PartConfig(**part) for name, part in values.get("parts", {}).items()}
+        return config
+
+    @property
+    def added_losses(self) -> list[str]:
+        return sorted(self.parts.keys() - set(ROLES))
+
+    def without_added_losses(self) -> "ModelConfig":
+        """Only training uses them, so a trained model opens without their code."""
+        return replace(self, parts={name: part for name, part in self.parts.items() if name in ROLES})
+
+    @property
+    def matrix_std(self) -> float:
+        """The deviation of a matrix's first values: the "small init" of Nguyen and Salazar, as NCP has it."""
+        return self.init_std or math.sqrt(2 / (5 * self.width))
+
+    @property
+    def output_std(self) -> float:
+        """The same for a matrix that writes to the residual stream, scaled by depth as in GPT-2."""
+        return self.init_std or self.matrix_std / math.sqrt(2 * self.layers)
 
     @property
     def vocab(self) -> int:
@@ -117,6 +167,12 @@ class ModelConfig:
                 "with model.concept_layers=0 the model is the decoder alone: "
                 f"set model.encoder_layers=0 model.decoder_layers={self.layers}",
             )
+        for name, part in self.parts.items():
+            require(part.file and part.class_name, f"model.parts.{name} needs a file and a class_name")
+            require(
+                name.isidentifier() and name not in _OWN_TERMS, f"model.parts.{name}: a loss needs a name of its own"
+            )
+            require(self.has_concepts or name not in ROLES[1:], f"model.parts.{name} needs a model with concepts")
         if self.yarn is not None:
             at_least("model.yarn", self.yarn, 1, "factor", "original_length")
             positive("model.yarn", self.yarn, "beta_fast", "beta_slow", "attention_factor")

@@ -1,10 +1,21 @@
 """Parameters and arithmetic of a model, from its config alone."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from .block import Block
+from .concepts import Concepts, Signals
 from .config import ModelConfig
-from .weights import parameter_shapes
+from .network import LanguageModel
+from .parts import Activations
+from .rope import rope_tables
+from .weights import build_empty, parameter_shapes
 
 
 def parameter_count(config: ModelConfig) -> int:
@@ -15,16 +26,25 @@ def parameter_count(config: ModelConfig) -> int:
 class Flops:
     """For one token, forward and backward, without recomputation. A multiply-add counts as two."""
 
-    #: Products with weight matrices and codebooks.
+    #: Matmuls with weight matrices and codebooks, and all those of the user's parts.
     matrices: float
     #: Queries against the keys that they can see, and no others.
     attention: float
     #: The routes' weighted sums, and the nearest-code search.
     kernels: float
+    #: The classes of the user's parts that could not be traced, and of which only the weight matrices are counted.
+    untraced: tuple[str, ...] = ()
 
     @property
     def total(self) -> float:
         return self.matrices + self.attention + self.kernels
+
+    @property
+    def caveats(self) -> list[str]:
+        return [
+            f"FLOPs and MFU count only the weight matrices of {name}, which cannot run on tensors without values."
+            for name in self.untraced
+        ]
 
 
 def _keys_seen(length: int, window: int | None) -> int:
@@ -33,24 +53,60 @@ def _keys_seen(length: int, window: int | None) -> int:
     return reach * (reach + 1) // 2 + (length - reach) * reach
 
 
+def _calls_of_parts(model: LanguageModel, seq_len: int) -> Iterator[tuple[str, nn.Module, tuple[Any, ...]]]:
+    """Each of the user's parts by its path, with arguments for one sequence that hold no values."""
+    config, count = model.config, seq_len // model.config.chunk
+
+    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(1, *shape, dtype=dtype, device="meta")
+
+    states, scores = empty(count, config.width), empty(count, config.segments, config.codes)
+    codes = empty(count, config.segments, dtype=torch.int64)
+    concepts = Concepts(states, codes, codes.float(), scores, Signals(states, [], config.chunk))
+    codebooks = model.concepts and model.concepts.codebooks
+    activations = Activations(empty(seq_len, dtype=torch.int64), empty(seq_len, config.width), concepts)
+    arguments = {
+        "concepts.pooling": (empty(count, config.chunk, config.width),),
+        "concepts.quantiser": (states, codebooks),
+        "concepts.forecast": (states, scores, codebooks),
+        **{f"added_losses.{name}": (activations,) for name in config.added_losses},
+    }
+    for path, module in model.named_modules():
+        if isinstance(module, Block) and "block" in config.parts:
+            length = count if path.startswith("concepts.") else seq_len
+            rope = rope_tables(config, empty(length), True, torch.float32)
+            yield (
+                path,
+                module,
+                (empty(length, config.width), rope, lambda query, *_: query),
+            )  # attention is counted apart
+        elif path in arguments and path.partition(".")[2] in config.parts:
+            yield path, module, arguments[path]
+
+
 def flops_per_token(config: ModelConfig, seq_len: int) -> Flops:
-    concepts = seq_len // config.chunk
+    model, concepts = build_empty(config), seq_len // config.chunk
     matrices = kernels = 0.0
-    for name, shape in parameter_shapes(config).items():
-        share = concepts / seq_len if name.startswith("concepts.") else 1
-        if name == "head.weight" and config.mtp:
-            share = 2
-        if len(shape) > 1 and name not in ("embed.weight", "decoder.gates"):
-            matrices += 6 * share * math.prod(shape)
-        if name.endswith(".first"):  # a router's first matrix has one row for each state that it mixes
-            kernels += 6 * share * math.prod(shape)
+    traced, untraced = [], []
+    for path, part, arguments in _calls_of_parts(model, seq_len):
+        try:
+            with FlopCounterMode(display=False) as counter:
+                part(*arguments)
+        except Exception:  # such as for a branch on a tensor's value
+            untraced.append(type(part).__name__)
+        else:
+            matrices += 3 * counter.get_total_flops() / seq_len
+            traced.append(f"{path}.")
+    for name, parameter in model.named_parameters():
+        share = concepts / seq_len if name.startswith("concepts.") else 2 if name == "head.weight" and config.mtp else 1
+        is_counted = name.startswith(tuple(traced)) or (name == "concepts.codebooks" and "concepts.forecast." in traced)
+        if parameter.ndim > 1 and name not in ("embed.weight", "decoder.gates") and not is_counted:
+            matrices += 6 * share * parameter.numel()
+        if ".routers." in name and name.endswith(".first"):  # it has one row for each state that the route mixes
+            kernels += 6 * share * parameter.numel()
         if name == "concepts.codebooks":
-            kernels += 2 * share * math.prod(shape)
-    stacks = (
-        (config.encoder_layers, seq_len),
-        (config.concept_layers, concepts),
-        (config.decoder_layers, seq_len),
-    )
+            kernels += 2 * share * parameter.numel()
+    stacks = (config.encoder_layers, seq_len), (config.concept_layers, concepts), (config.decoder_layers, seq_len)
     pairs = sum(_keys_seen(length, window) for depth, length in stacks for window in config.windows(depth))
     pairs += config.mtp * _keys_seen(seq_len, None)
-    return Flops(matrices, 12 * config.width * pairs / seq_len, kernels)
+    return Flops(matrices, 12 * config.width * pairs / seq_len, kernels, tuple(dict.fromkeys(untraced)))

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..kernels.backend import widen
 from ..kernels.routes import Sources, StackedSources, spread
 from .concepts import Signals
 from .config import ModelConfig
+from .parameters import constant, layer_norm, parameter, rms_norm
 from .routes import Affine, Reads, stacked
-from .stack import Past, Stack, States, Taps, is_few
+from .sequence import StackView
+from .stack import Stack, States, Taps
 
 
 class Decoder(nn.Module):
@@ -19,34 +20,32 @@ class Decoder(nn.Module):
         self.config = config
         width, depth = config.width, config.decoder_layers
         if config.has_concepts:
-            self.token_norm = nn.LayerNorm(width, config.norm_eps)
+            self.token_norm = layer_norm(width, config.norm_eps)
             self.fusion_norm = Affine(width)
-            self.fusion_scale = nn.Parameter(torch.empty(1))
-        self.stack = Stack(config, depth, is_decoder=True)
+            self.fusion_scale = parameter(1, init=constant(0.1))
+        self.stack = Stack(config, "decoder", depth)
         if config.routes_across:
-            self.gates = nn.Parameter(torch.empty(depth, 2))
+            self.gates = parameter(depth, 2, init=constant(0))
             self.forecast_norms = nn.ModuleList(Affine(width) for _ in range(depth))
-            self.forecast_diags = nn.ParameterList(torch.empty(width) for _ in range(depth))
+            self.forecast_diags = nn.ParameterList(parameter(width, init=constant(0.05)) for _ in range(depth))
             self.encoder_reads = Reads(width, depth, config.encoder_layers)
             self.concept_reads = Reads(width, depth, config.concept_layers)
-        self.norm = nn.RMSNorm(width, config.norm_eps)
+        self.norm = rms_norm(width, config.norm_eps)
 
-    def forward(
-        self, encoded: States, signals: Signals | None, past: Past | None = None, taps: Taps | None = None
-    ) -> Tensor:
+    def forward(self, encoded: States, signals: Signals | None, view: StackView, taps: Taps | None = None) -> Tensor:
         x = encoded.final
         if signals is None:
-            return self.norm(self.stack(x, past, taps=taps).final)
+            return self.norm(self.stack(x, view, taps=taps).final)
 
         eps, length = self.config.norm_eps, x.shape[1]
         if taps is not None:
             taps.forecast = spread(signals.forecast, signals.rate, length)
         readers = self.config.decoder_layers if self.config.routes_across else 0
-        sources: Any = StackedSources if is_few(past) else Sources
+        sources: Any = StackedSources if view.is_few else Sources
         forecast = sources([signals.forecast], readers + 1, length, signals.rate, eps)
         x = forecast.read(readers, self.token_norm(x), *self.fusion_norm.scaled(self.fusion_scale))
         if not readers:
-            return self.norm(self.stack(x, past, taps=taps).final)
+            return self.norm(self.stack(x, view, taps=taps).final)
 
         forecast_gates, concept_gates = widen(self.gates).softmax(-1).unbind(1)
         factors = forecast_gates[:, None] * stacked(self.forecast_diags)
@@ -59,4 +58,4 @@ class Decoder(nn.Module):
             x = forecast.read(layer, x, scales[layer], shifts[layer])
             return read_concepts(layer, read_encoder(layer, x))
 
-        return self.norm(self.stack(x, past, read, taps).final)
+        return self.norm(self.stack(x, view, read, taps).final)

@@ -10,14 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PreT
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..settings import require
-from .inference.cache import Cache
-from .initial import new_model
+from .inference.cache import Cache, refuse_uncacheable
 from .network import LanguageModel
 from .storage import ncp_olmo3, ncp_pretrain
 from .storage.export import write_folder
 from .storage.folder import INDEX, SINGLE, ModelFolder, format_of
 from .storage.hub import download_model
 from .storage.loading import build_model
+from .weights import new_model
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 #: Options of `from_pretrained` that would change the model.
@@ -111,6 +111,7 @@ class NCPForCausalLM(PreTrainedModel, GenerationMixin):
             hidden, _ = self.network.hidden(self.network.embed(tokens))
         else:
             cache = cache or PaddedCache()
+            refuse_uncacheable(self.network)
             with torch.no_grad():
                 hidden = self.network.extend(cache.add(real), tokens, real.sum(1).tolist())
         logits = self.network.head(hidden.take_along_dim(order.argsort(1)[:, -logits_to_keep:, None], 1))
@@ -127,10 +128,13 @@ class NCPForCausalLM(PreTrainedModel, GenerationMixin):
         """Reads the folder as `load_model` does, which checks every tensor. The model goes to one device."""
         for option in REFUSED:
             require(not options.get(option), f"{option} is not implemented for NCP models")
+        trusted = bool(options.get("trust_code") or options.get("trust_remote_code"))
         if not (path := Path(name)).is_dir():
             revision = f"@{options['revision']}" if options.get("revision") else ""
-            path = download_model(f"{name}{revision}", **{key: options[key] for key in HUB_OPTIONS if key in options})
-        stored = ModelFolder(path / (options.get("subfolder") or ""))
+            path = download_model(
+                f"{name}{revision}", trusted, **{key: options[key] for key in HUB_OPTIONS if key in options}
+            )
+        stored = ModelFolder(path / (options.get("subfolder") or ""), trusted)
         config = config or AutoConfig.from_pretrained(stored.path)
         stored.config = format_of(config.to_dict()).read_config(config.to_dict())
 

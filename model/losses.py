@@ -33,6 +33,10 @@ class Labels(NamedTuple):
         whole = whole_chunks(self.real, chunk).all(2)
         return whole, whole[:, :-1] & whole[:, 1:]
 
+    def counted(self, per: str, chunk: int) -> Tensor:
+        """The tokens, concepts or forecasts that a loss sums over."""
+        return self.targets != IGNORE if per == "token" else self.real_concepts(chunk)[per == "forecast"]
+
 
 class Losses(NamedTuple):
     #: The sum of `ntp` + z_weight * `z`, which carries their gradients.
@@ -40,15 +44,16 @@ class Losses(NamedTuple):
     #: Cross-entropy and squared logsumexp at each position, [B, T], without gradients.
     ntp: Tensor
     z: Tensor
-    #: Sums over concepts of the mean squared error; None in a plain model.
-    ncp: Tensor | None
-    vq: Tensor | None
-    #: The sum of the cross-entropy of the token after the next; None without `model.mtp`.
-    mtp: Tensor | None
+    #: The sum of each further term that the model has: `ncp` and `vq`, `mtp`, and the added losses.
+    sums: dict[str, Tensor]
 
 
-def concept_losses(concepts: Concepts, labels: Labels, chunk: int) -> tuple[Tensor, Tensor]:
+def concept_losses(concepts: Concepts, labels: Labels, chunk: int) -> dict[str, Tensor]:
+    """Sums over the concepts of mean squared errors: the forecasts', and the nearest codes'."""
     whole, aimed = labels.real_concepts(chunk)
     errors = widen(concepts.signals.forecast[:, :-1]) - concepts.pooled[:, 1:].detach()
     width = errors.shape[-1]
-    return (errors.square().sum(-1) * aimed).sum() / width, (concepts.distances.sum(-1) * whole).sum() / width
+    return {
+        "ncp": (errors.square().sum(-1) * aimed).sum() / width,
+        "vq": (concepts.distances.sum(-1) * whole).sum() / width,
+    }

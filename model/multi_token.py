@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .config import ModelConfig
+from .parameters import linear, normal, rms_norm
+from .sequence import WholeRows
 from .stack import Stack
 
 
@@ -14,13 +16,13 @@ class MultiToken(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.state_norm = nn.RMSNorm(config.width, config.norm_eps)
-        self.token_norm = nn.RMSNorm(config.width, config.norm_eps)
-        self.join = nn.Linear(2 * config.width, config.width, bias=False)
-        self.stack = Stack(replace(config, routes="none", last_layer_full=True), depth=1)
-        self.norm = nn.RMSNorm(config.width, config.norm_eps)
+        self.state_norm = rms_norm(config.width, config.norm_eps)
+        self.token_norm = rms_norm(config.width, config.norm_eps)
+        self.join = linear(2 * config.width, config.width, normal(config.matrix_std))
+        self.stack = Stack(replace(config, routes="none", last_layer_full=True), "mtp", depth=1)
+        self.norm = rms_norm(config.width, config.norm_eps)
 
     def forward(self, hidden: Tensor, embedded: Tensor) -> Tensor:
         following = embedded.roll(-1, 1)  # the last position wraps round, and has no target
         joined = self.join(torch.cat([self.state_norm(hidden), self.token_norm(following)], -1))
-        return self.norm(self.stack(joined).final)
+        return self.norm(self.stack(joined, WholeRows(joined.shape[1], joined.device)).final)

@@ -1,29 +1,37 @@
 """The whole language model."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
 
+from ..kernels.backend import widen
 from ..kernels.cross_entropy import head_loss
 from .concepts import ConceptModel, Concepts
 from .config import ModelConfig
 from .decoder import Decoder
-from .inference.cache import Cache
 from .losses import Labels, Losses, concept_losses
 from .multi_token import MultiToken
+from .parameters import declarations, declare, normal
+from .parts import Activations, AddedLoss, build_part, shaped
+from .sequence import SequenceView, WholeRows
 from .stack import Stack, States, Taps
 
+if TYPE_CHECKING:
+    from .inference.cache import Cache
 
-class Output(NamedTuple):
-    """With labels it has the losses alone, since whole logits are then never formed; without, all but them."""
 
+class Prediction(NamedTuple):
     logits: Tensor
+    #: None in a plain model.
     concepts: Concepts | None
-    losses: Losses | None
 
 
 class Head(nn.Linear):
     """Gives logits, or with targets the loss directly."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config.width, config.vocab, bias=False)
+        declare(self.weight, normal(config.matrix_std))
 
     def forward(  # type: ignore[override]
         self, hidden: Tensor, targets: Tensor | None = None, z_weight: float = 0.0
@@ -35,44 +43,54 @@ class Head(nn.Linear):
 
 
 class LanguageModel(nn.Module):
-    """Built with empty weights: `new_model` and `load_model` fill them."""
+    """An NCP model, or without concepts a plain one. It is built empty: `new_model` and `load_model` fill it."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         config.check()
         self.config = config
         self.embed = nn.Embedding(config.vocab, config.width)
-        self.encoder = Stack(config, config.encoder_layers) if config.has_concepts else None
+        declare(self.embed.weight, normal(config.matrix_std), decay=False)
+        self.encoder = Stack(config, "encoder", config.encoder_layers) if config.has_concepts else None
         self.concepts = ConceptModel(config) if config.has_concepts else None
         self.decoder = Decoder(config)
-        self.head = Head(config.width, config.vocab, bias=False)
+        self.head = Head(config)
         self.mtp = MultiToken(config) if config.mtp else None
+        self.added_losses = nn.ModuleDict({name: build_part(config, name, AddedLoss) for name in config.added_losses})
+        declarations(self)
 
-    def hidden(self, embedded: Tensor, taps: Taps | None = None) -> tuple[Tensor, Concepts | None]:
+    def hidden(
+        self, embedded: Tensor, taps: Taps | None = None, sequence: SequenceView | None = None
+    ) -> tuple[Tensor, Concepts | None]:
+        sequence = sequence or WholeRows(embedded.shape[1], embedded.device)
         if self.encoder is None or self.concepts is None:
-            return self.decoder(States(embedded, []), None, taps=taps), None
-        encoded = self.encoder(embedded)
-        concepts = self.concepts(encoded)  # pooled, quantised, forecast
-        return self.decoder(encoded, concepts.signals, taps=taps), concepts
+            return self.decoder(States(embedded, []), None, sequence.decoder, taps), None
+        encoded = self.encoder(embedded, sequence.encoder)
+        concepts, signals = sequence.concepts(self.concepts, encoded)  # pooled, quantised, forecast
+        return self.decoder(encoded, signals, sequence.decoder, taps), concepts
 
-    def forward(self, tokens: Tensor, labels: Labels | None = None, z_weight: float = 0.0) -> Output:
+    def forward(self, tokens: Tensor, labels: Labels | None = None, z_weight: float = 0.0) -> Prediction | Losses:
+        """With labels it gives the losses, for which whole logits are never formed."""
         embedded = self.embed(tokens)
         hidden, concepts = self.hidden(embedded)
         if labels is None:
-            return Output(self.head(hidden), concepts, None)
-        ncp, vq = (None, None) if concepts is None else concept_losses(concepts, labels, self.config.chunk)
+            return Prediction(self.head(hidden), concepts)
+        sums = {} if concepts is None else concept_losses(concepts, labels, self.config.chunk)
         head, ntp, z = self.head(hidden, labels.targets, z_weight)
-        mtp = None if self.mtp is None else self.head(self.mtp(hidden, embedded), labels.targets_after_next())[0]
-        return Output(None, None, Losses(head, ntp, z, ncp, vq, mtp))  # type: ignore[arg-type]
+        if self.mtp is not None:
+            sums["mtp"] = self.head(self.mtp(hidden, embedded), labels.targets_after_next())[0]
+        for name, loss in self.added_losses.items():
+            counted = labels.counted(str(loss.per), self.config.chunk)
+            values = loss(Activations(tokens, hidden, concepts))  # type: ignore[arg-type]
+            sums[name] = widen(shaped(values, counted.shape, loss)).where(counted, 0).sum()
+        return Losses(head, ntp, z, sums)
 
-    def extend(self, cache: Cache, tokens: Tensor, counts: list[int] | None = None, taps: Taps | None = None) -> Tensor:
+    def extend(
+        self, cache: "Cache", tokens: Tensor, counts: list[int] | None = None, taps: Taps | None = None
+    ) -> Tensor:
         """Appends the first counts[b] tokens of each row to the cache, and returns the hidden states.
 
         `head` turns those that are wanted into logits. States past a row's count mean nothing.
         """
         cache.advance(tokens, counts)
-        embedded = self.embed(tokens)
-        if self.encoder is None or self.concepts is None:
-            return self.decoder(States(embedded, []), None, cache.decoder, taps)
-        encoded = self.encoder(embedded, cache.encoder)
-        return self.decoder(encoded, cache.signals(self.concepts, encoded), cache.decoder, taps)
+        return self.hidden(self.embed(tokens), taps, cache)[0]

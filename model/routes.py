@@ -7,6 +7,11 @@ from torch import Tensor, nn
 
 from ..kernels.backend import widen
 from ..kernels.routes import Routing, Sources
+from .parameters import Rows, constant, normal, parameter
+
+
+def _all_on_the_newest(rows: Rows) -> Tensor:
+    return (torch.arange(rows.start, rows.stop) == rows.shape[0] - 1).float()
 
 
 class Router(nn.Module):
@@ -15,9 +20,9 @@ class Router(nn.Module):
     def __init__(self, width: int, sources: int, softmax: bool, biased: bool = False) -> None:
         super().__init__()
         self.softmax = softmax
-        self.first = nn.Parameter(torch.empty(sources, width))
-        self.second = nn.Parameter(torch.empty(sources, sources))
-        self.static = nn.Parameter(torch.empty(sources)) if biased else None
+        self.first = parameter(sources, width, init=normal(width**-0.5))
+        self.second = parameter(sources, sources, init=constant(0))
+        self.static = parameter(sources, init=_all_on_the_newest) if biased else None
 
     def forward(self, x: Tensor) -> Routing:
         return Routing(x, self.first, self.second, self.static, self.softmax)
@@ -28,8 +33,8 @@ class Affine(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(width))
-        self.bias = nn.Parameter(torch.empty(width))
+        self.weight = parameter(width, init=constant(1))
+        self.bias = parameter(width, init=constant(0))
 
     def forward(self, normed: Tensor) -> Tensor:
         return torch.addcmul(self.bias, normed, self.weight)
@@ -48,7 +53,7 @@ class Reads(nn.Module):
         super().__init__()
         self.norm = Affine(width)
         self.routers = nn.ModuleList(Router(width, sources, softmax=True) for _ in range(readers))
-        self.diags = nn.ParameterList(torch.empty(width) for _ in range(readers))
+        self.diags = nn.ParameterList(parameter(width, init=constant(0.02)) for _ in range(readers))
 
     def forward(self, sources: Sources, gates: Tensor | None = None) -> Callable[[int, Tensor], Tensor]:
         """Returns (layer, x) -> x after that layer's read. `gates` has one number a layer."""

@@ -1,37 +1,24 @@
 """A stack of blocks, with the routes within it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ..kernels.backend import wide_dtype
 from ..kernels.routes import History, StackedHistory
-from .block import Attend, Block
+from .block import Block, Layer
 from .config import ModelConfig
+from .parts import build_part
 from .rope import rope_tables
 from .routes import Router
+from .sequence import StackView
 
 
 class States(NamedTuple):
     final: Tensor
     #: The blocks' outputs before their routes, where another stack reads them.
     raw: list[Tensor]
-
-
-class Past(Protocol):
-    """What a stack needs in order to continue sequences that it has seen the start of."""
-
-    #: Of the new states, [B, T].
-    positions: Tensor
-
-    def attend(self, layer: int) -> Attend: ...
-
-
-def is_few(past: Past | None) -> bool:
-    """Decoding a few tokens is bound by the number of operations, and the routes' definitions take fewer."""
-    return past is not None and past.positions.numel() <= 64
 
 
 class Taps:
@@ -46,32 +33,34 @@ class Taps:
 
 
 class Stack(nn.Module):
-    def __init__(self, config: ModelConfig, depth: int, is_decoder: bool = False) -> None:
+    def __init__(self, config: ModelConfig, name: str, depth: int) -> None:
         super().__init__()
-        self.config = config
+        self.config, is_decoder = config, name == "decoder"
         self.windows = config.windows(depth)
         self.keeps_raw = config.routes_across and not is_decoder
-        self.blocks = nn.ModuleList(Block(config, window) for window in self.windows)
+        self.blocks = nn.ModuleList(
+            build_part(config, "block", Block, Layer(name, number, window))
+            for number, window in enumerate(self.windows)
+        )
         routed = range(0 if config.routes == "none" else depth)
         self.routers = nn.ModuleList(Router(config.width, i + 2, softmax=is_decoder, biased=True) for i in routed)
 
     def forward(
         self,
         x: Tensor,
-        past: Past | None = None,
+        view: StackView,
         after_layer: Callable[[int, Tensor], Tensor] | None = None,
         taps: Taps | None = None,
     ) -> States:
-        positions = torch.arange(x.shape[1], device=x.device)[None] if past is None else past.positions
-        windowed_rope = full_rope = rope_tables(self.config, positions, False, wide_dtype(x))
+        windowed_rope = full_rope = rope_tables(self.config, view.positions, False, wide_dtype(x))
         if self.config.yarn is not None:
-            full_rope = rope_tables(self.config, positions, True, wide_dtype(x))
-        history, raw = (StackedHistory if is_few(past) else History)(len(self.routers)), []
+            full_rope = rope_tables(self.config, view.positions, True, wide_dtype(x))
+        history, raw = (StackedHistory if view.is_few else History)(len(self.routers)), []
         if self.routers:
             x = history.start(x)
         for layer, block in enumerate(self.blocks):
             rope = full_rope if self.windows[layer] is None else windowed_rope
-            output = x = block(x, rope) if past is None else block(x, rope, past.attend(layer))
+            output = x = block(x, rope, view.attend(layer))
             if self.routers:
                 x, output = history.mix(self.routers[layer](output))
             if self.keeps_raw:

@@ -24,8 +24,8 @@ def wheel(tmp_path):
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path / "dist", tmp_path / "source")
     [built] = (tmp_path / "dist").glob("*.whl")
     packed = {name for name in zipfile.ZipFile(built).namelist() if ".dist-info/" not in name}
-    source = call("git", "ls-files", ":!tests", ":!bench", ":!docs", cwd=tmp_path / "source").split()
-    assert packed == {f"ncp/{name}" for name in source if name.endswith((".py", ".yaml", ".cpp"))}
+    source = call("git", "ls-files", ":!tests", ":!bench", ":!docs", ":!examples", cwd=tmp_path / "source").split()
+    assert packed == {f"ncp/{name}" for name in source if name.endswith((".py", ".yaml", ".cpp", ".sh"))}
     return built
 
 

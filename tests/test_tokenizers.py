@@ -18,11 +18,12 @@ from tokenizer_families import (
     write_rows,
     write_tokenizer,
 )
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Regex, Tokenizer, normalizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ncp.model.hf  # noqa: F401
 from ncp.analysis.eval.harness import Harness
+from ncp.analysis.eval.passages import text_passages
 from ncp.analysis.eval.worker_pool import WorkerPool
 from ncp.data.config import DataConfig, HeldOutConfig, PairsConfig
 from ncp.data.pairs.pairs import Pairs
@@ -281,3 +282,30 @@ def test_real_tokenizers(tmp_path, name, eos_id):
     odd = write_rows(tmp_path / "b.jsonl", [f"a {theirs.eos_token} b 鰯"])
     said = command("tokenize", odd, "--tokenizer", name, "--out", tmp_path / "odd")
     assert len(documents_of(tmp_path / "odd", eos_id)) == 1 and ("unknown" in said) == ("t5" in name)
+
+
+def test_a_run_gains_the_tokens_of_its_shards_and_the_template_that_it_is_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    library = write_tokenizer(tmp_path / "first", "byte-level")
+    write_tokenizer(tmp_path / "chat", "byte-level", chat_template=CHAT)
+    write_tokenizer(tmp_path / "added", "byte-level")
+    library.add_tokens(["<think>"])
+    library.save("added/tokenizer.json")
+    text = write_rows(tmp_path / "text.jsonl", documents(1, 99, ["<think>"]))
+    for name in "first", "added":
+        command("tokenize", text, "--tokenizer", name, "--out", f"shards/{name}")
+    short = "train", "tiny", "train.steps=1"
+    command(*short, "data.paths=shards/first", "data.tokenizer=chat", "model.vocab_size=400", "run.dir=base")
+    command(*short, "data.paths=shards/added", "train.init_from=base", "run.dir=branch")
+    command("export", "branch", "--out", "model")
+    served = AutoTokenizer.from_pretrained("model")
+    assert served("the<think>").input_ids == library.encode("the<think>").ids and served.chat_template == CHAT
+
+
+def test_bytes_that_the_tokenizer_drops_do_not_count(tmp_path):
+    library = write_tokenizer(tmp_path / "source", "byte-level")
+    library.normalizer = normalizers.Replace(Regex(" +"), " ")
+    library.save(str(tmp_path / "source/tokenizer.json"))
+    text = write_rows(tmp_path / "text.jsonl", ["the lid", "the" + " " * 50 + "lid"])
+    passages = text_passages(str(text), load_tokenizer(str(tmp_path / "source")), 64, None, "text")
+    assert [each.bytes for each in passages] == [7, 7]

@@ -1,15 +1,15 @@
 """The sections of a recipe that decide a run."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
-from copy import deepcopy
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, get_type_hints
 
 import yaml
 
-from ..data.config import DataConfig
-from ..model.config import ModelConfig, YarnConfig
+from ..data.config import DataConfig, HeldOutConfig
+from ..model.config import ModelConfig
 from ..model.drafter.config import DraftConfig
 from ..settings import at_least, one_of, positive, require
 from .adapt_config import AdaptConfig
@@ -42,6 +42,8 @@ class TrainConfig:
     init_from: str | None = None
     #: What `init_from` gives: `weights`, also the `optimizer` state, or also its `progress` (step and data position).
     init_with: str = "weights"
+    #: Run the code that `init_from` brings for parts of its own. Code that this recipe names needs no trust.
+    trust_code: bool = False
     #: Steps of the schedule and of the data that count as already done.
     start_step: int = 0
     #: Sequences by which all batches lie later in the data. Null is 0, or what `init_with=progress` needs to go on.
@@ -117,8 +119,12 @@ class LossConfig:
     mtp: float = 0.3
     #: Weight of the mean squared logsumexp of the logits.
     z: float = 1e-5
+    #: Weights of the losses in `model.parts`, by their names; 1 where none is given.
+    added: dict[str, float] = field(default_factory=dict)
 
     def check(self) -> None:
+        for name, weight in self.added.items():
+            require(0 <= weight < math.inf, f"loss.added.{name} must be at least 0, not {weight}")
         at_least("loss", self, 0, "ncp", "vq", "mtp", "z")
 
 
@@ -136,7 +142,7 @@ class OptimConfig:
     beta2: float = 0.95
     #: AdamW's epsilon.
     eps: float = 1e-8
-    #: Peak rate of the Muon matrices; null means `lr`.
+    #: Peak learning rate of the Muon matrices; null means `lr`.
     muon_lr: float | None = None
     #: Their weight decay; null means `weight_decay`.
     muon_weight_decay: float | None = None
@@ -154,7 +160,7 @@ class OptimConfig:
     rewarm_steps: int = 0
     #: The step at which the decay ends; null means `train.steps`.
     schedule_steps: int | None = None
-    #: The last rate, as a share of the peak.
+    #: The last learning rate, as a share of the peak.
     final_lr_fraction: float = 0.1
     #: The share of the schedule that `wsd` spends decaying.
     decay_fraction: float = 0.2
@@ -231,9 +237,25 @@ def flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return result
 
 
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `flat`."""
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *path, name = key.split(".")
+        holder = tree
+        for part in path:
+            holder = holder.setdefault(part, {})
+        holder[name] = value
+    return tree
+
+
+def is_code_file(key: str) -> bool:
+    return key.split(".")[:2] + key.split(".")[3:] == ["model", "parts", "file"]
+
+
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Both values of each dotted key that differs."""
-    pairs = {key: (before.get(key), now.get(key)) for key in [*before, *now]}
+    """Both values of each dotted key that differs. Code is known by its digest, wherever its file is."""
+    pairs = {key: (before.get(key), now.get(key)) for key in [*before, *now] if not is_code_file(key)}
     return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
 
 
@@ -277,12 +299,13 @@ class TrainRecipe:
     @classmethod
     def from_sections(cls, sections: dict[str, Any]) -> "TrainRecipe":
         """As a run stored it. Keys added since then have their defaults."""
-        recipe = TrainRecipe()
-        for key, value in flat(sections).items():
-            if key.partition(".")[0] in SECTIONS and not key.startswith("data."):
-                set_key(recipe, key, value)
-        recipe.data = DataConfig.from_dict(sections["data"])
-        return recipe
+        values = {name: dict(sections.get(name, {})) for name in SECTIONS}
+        values["adapt"]["general"] = HeldOutConfig(**values["adapt"].get("general", {}))
+        kinds = get_type_hints(TrainRecipe)
+        read: dict[str, Any] = {"model": ModelConfig.from_dict, "data": DataConfig.from_dict}
+        return TrainRecipe(
+            **{name: read[name](each) if name in read else kinds[name](**each) for name, each in values.items()}
+        )
 
     @property
     def tokens_a_step(self) -> int:
@@ -314,13 +337,23 @@ class TrainRecipe:
         """By the user: on the command line, or in a file that is not bundled."""
         return (key, self.settings().get(key)) not in self.provenance.unstated.items()
 
+    def stated_model(self) -> dict[str, Any]:
+        """The part of the model section that the user has stated."""
+        given = flat(asdict(replace(self.model, parts={})))
+        stated = {key: value for key, value in given.items() if self.is_stated(f"model.{key}")}
+        return nested(stated) | {"parts": asdict(self.model)["parts"]}
+
     def with_stated_keys(self, architecture: ModelConfig) -> ModelConfig:
         """A bundled recipe's model section yields to the model that a run starts from, and the user's keys do not."""
-        changed = TrainRecipe(model=deepcopy(architecture))
-        for key, value in flat(asdict(self.model), "model.").items():
-            if self.is_stated(key) and (key, value) != ("model.vocab_size", None):
-                set_key(changed, key, value)
-        return changed.model
+        given, stated = asdict(architecture), self.stated_model()
+        for key in "yarn", "parts":
+            stated |= {key: (given[key] or {}) | stated[key]} if stated.get(key) is not None else {}
+        return ModelConfig.from_dict(given | stated | {"vocab_size": stated.get("vocab_size") or given["vocab_size"]})
+
+    @property
+    def ranks_asked_for(self) -> int:
+        """On each machine. Only a recipe with a `launch` section asks for any."""
+        return 1
 
     def batch_number(self, step: int) -> int:
         """The batch that a step reads, both counted from 1."""
@@ -360,6 +393,8 @@ class TrainRecipe:
             self.adapt.method is None or self.draft.layers is None,
             "a run either adapts a model (adapt.method) or trains a drafter (draft.layers): set one of them to null",
         )
+        for name in self.loss.added:
+            require(name in self.model.added_losses, f"loss.added.{name} names no loss in model.parts")
         if self.has_base:
             require(self.train.init_from, "this recipe builds on a trained model: name one in train.init_from")
             require(self.train.init_with == "weights", "a run that builds on a model needs train.init_with=weights")
@@ -370,19 +405,3 @@ class TrainRecipe:
 
 
 SECTIONS = [section.name for section in fields(TrainRecipe) if section.name != "provenance"]
-
-
-def set_key(recipe: TrainRecipe, key: str, value: Any) -> None:
-    *path, name = key.split(".")
-    holder: Any = recipe
-    for part in path:
-        if isinstance(holder, dict):
-            holder = holder.setdefault(part, {})
-            continue
-        if getattr(holder, part) is None:  # the only section that may be null
-            setattr(holder, part, YarnConfig())
-        holder = getattr(holder, part)
-    if isinstance(holder, dict):
-        holder[name] = value
-    else:
-        setattr(holder, name, value)

@@ -28,7 +28,7 @@ class RunFolder:
         self.path = Path(path)
         self.recipe = self.path / "recipe.yaml"
         self.metrics = self.path / "metrics.jsonl"
-        self.checkpoints = self.path / "checkpoints"
+        self.checkpoints, self.code = self.path / "checkpoints", self.path / "code"
         self._about, self._remote_facts = self.path / "run.json", self.path / "remote-shards.json"
         self.lock = FolderLock(self.path, "run")
 

@@ -1,8 +1,10 @@
 """What a run's weights have cost, with all that they inherited, and which of its settings may change on the way."""
 
+import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +14,22 @@ from ..model.cost import flops_per_token
 from ..model.storage.checkpoint import Checkpoint, checkpoints_in, run_of
 from ..model.storage.loading import StoredModel, open_model
 from ..model.storage.manifest import Change, Cost, History
+from ..model.weights import parameter_shapes
 from .config import TrainRecipe, differences
 from .optim.schedule import rewarm_after
 
+PART_KEYS = ("model.parts.*.digest", "model.parts.*.options.*")
 #: These alter what a run learns or which checkpoints it keeps, so only a key that is typed may change them.
-DELIBERATE_KEYS = ("optim.", "loss.", "draft.", "checkpoint.", "train.steps", "train.skip_batches", "train.precision")
+DELIBERATE_KEYS = (
+    *("optim.*", "loss.*", "draft.*", "checkpoint.*"),
+    *("train.steps", "train.skip_batches", "train.precision", *PART_KEYS),
+)
 
 
 def changed_keys(stored: Checkpoint, recipe: TrainRecipe, keys: tuple[str, ...]) -> dict[str, tuple[Any, Any]]:
-    """A key that ends in a dot stands for its section."""
+    """`keys` may hold patterns, such as `optim.*`."""
     found = differences(TrainRecipe.from_sections(stored.manifest.recipe).settings(), recipe.settings())
-    return {key: values for key, values in found.items() if key.startswith(keys)}
+    return {key: values for key, values in found.items() if any(fnmatchcase(key, each) for each in keys)}
 
 
 def names_its_parent(recipe: TrainRecipe, stored: Checkpoint) -> bool:
@@ -40,7 +47,15 @@ def names_its_parent(recipe: TrainRecipe, stored: Checkpoint) -> bool:
         found = open_model(Path(path))
     except InputError:
         return False
-    return not recipe.has_base and isinstance(found, Checkpoint) and found.manifest.sha256 == history_of(stored).parent
+    return not recipe.has_base and identity_of(found) == history_of(stored).parent
+
+
+def identity_of(stored: StoredModel) -> str:
+    """Tells models apart wherever they lie. A folder has no checksums, so each tensor's first row stands for it."""
+    if isinstance(stored, Checkpoint):
+        return stored.manifest.sha256
+    rows = (stored.rows(name, shape, 0, 1) for name, shape in parameter_shapes(stored.config).items())
+    return hashlib.sha256(b"".join(row.float().numpy().tobytes() for row in rows)).hexdigest()
 
 
 def history_of(stored: Checkpoint) -> History:
@@ -57,13 +72,14 @@ def continued(stored: Checkpoint, recipe: TrainRecipe, keys: Iterable[str] = ())
 
 def cost_of(stored: StoredModel) -> Cost:
     """All that a model's weights have cost, as far as it is on record."""
+    unknown = Cost(since=str(stored.path.resolve()), since_digest=identity_of(stored))
     if not isinstance(stored, Checkpoint):
-        return Cost(since=str(stored.path.resolve()))
+        return unknown
     manifest, recipe = stored.manifest, TrainRecipe.from_sections(stored.manifest.recipe)
     if manifest.flops_per_token is not None:
         return history_of(stored).inherited.plus(manifest.tokens or 0, manifest.flops_per_token, manifest.seconds)
     if recipe.has_base or recipe.data.pairs:  # version 1 stored no counts, and for these they cannot be worked out
-        return Cost(since=str(stored.path.resolve()))
+        return unknown
     return history_of(stored).inherited.plus(stored.step * recipe.tokens_a_step, _flops(recipe), manifest.seconds)
 
 

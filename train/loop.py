@@ -1,16 +1,20 @@
 """The one training loop."""
 
 import math
+import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from threading import Event
 from typing import Any
 
 import torch
 
 from ..errors import InputError
+from ..files import write_whole
 from ..kernels.backend import using_kernels
+from ..model.user_code import load_parts
 from ..settings import require
 from .config import TrainRecipe, is_due
 from .distributed.lookahead import Lookahead
@@ -20,7 +24,7 @@ from .folder import RunFolder
 from .micro_batches import batches_from
 from .monitoring.profiling import StepProfiler
 from .monitoring.reporting import Reporter, say
-from .start import find_start, refuse_branch_in_place
+from .start import Start, find_start, refuse_branch_in_place
 from .trainer import Trainer
 
 #: So many non-finite steps in a row end the run, as it is learning nothing.
@@ -28,7 +32,17 @@ MOST_NON_FINITE_STEPS = 20
 
 
 def train(recipe: TrainRecipe, most_steps: int | None = None) -> int:
-    """Starts or resumes a run on this rank, and returns the step that it reached."""
+    """Starts or resumes a run, and returns the step that it reached.
+
+    This process is the only rank, or under torchrun one of them. It starts no others, which would lack whatever the
+    calling script has set up.
+    """
+    require(
+        "RANK" in os.environ or recipe.ranks_asked_for == 1,
+        f"launch.nproc is {recipe.ranks_asked_for}, but train() is one rank: start this script with torchrun",
+    )
+    load_parts(recipe.model)
+    recipe.check()
     refuse_branch_in_place(recipe)
     try:
         with using_kernels(recipe.train.kernels):
@@ -60,6 +74,9 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
         last_step = min(config.last_step, start.step + (most_steps or config.steps))
         if start.step >= last_step:
             with ranks.together():
+                if ranks.is_leader and start.step == config.steps and start.resumed:
+                    _take_back_extension(folder, start)
+            with ranks.together():
                 require(not (failure := folder.about().get("failure")), str(failure))
             limit = "train.steps" if start.step >= config.steps else "train.stop_at"
             tell(f"{folder.path} is at step {start.step} already; raise {limit} to go on.")
@@ -79,6 +96,15 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
         ending = "Finished" if trainer.step == config.steps else "Paused"
         tell(f"{ending} at step {trainer.step} of {config.steps}; the run is in {folder.path}.")
         return trainer.step
+
+
+def _take_back_extension(folder: RunFolder, start: Start) -> None:
+    """One that failed before it saved must not cost the finished run its result."""
+    if any(row["step"] > start.step for row in folder.rows()):
+        folder.lock.sign()
+        write_whole(folder.recipe, start.recipe.to_yaml())
+        folder.forget_after(start.step)
+        folder.describe(history=asdict(start.history), failure=None)
 
 
 def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | None, profiler: StepProfiler) -> None:

@@ -1,4 +1,4 @@
-"""Passes over a global batch, in micro-batches: one for gradients and one for the held-out loss."""
+"""Cuts a rank's share of a batch into micro-batches, and adds up their gradients."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -9,15 +9,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.pairs.pairs import Pairs
-from ..data.shards.corpus import Batch, Corpus
+from ..data.dataset import Batch, DataSet
 from ..model.losses import Labels
 from .config import TrainConfig, TrainRecipe
 from .distributed.ranks import Ranks
 from .distributed.sharding import micro_batch
 from .objective import Objective, Sequences
 
-#: A micro-batch of pairs is cut to one of these eighths of its length: few, as each is compiled on its own.
+#: A micro-batch of padded rows is cut to one of these eighths of its length: few, as each is compiled on its own.
 EIGHTHS = (1, 2, 3, 4, 6, 8)
 
 
@@ -40,27 +39,14 @@ def micro_batch_rows(config: TrainConfig, world: int) -> tuple[int, int]:
 
 
 def split(batch: Batch, micro_batches: int, rows: int, objective: Objective) -> Split:
-    """Every rank makes the same passes at the same size: FSDP needs the first, and compiled blocks the second.
+    """Every rank runs as many micro-batches, of the same size: FSDP needs the first, and compiled blocks the second.
 
     A rank with too few rows adds padding, which no loss counts.
     """
     lack = (0, 0, 0, micro_batches * rows - len(batch.tokens))
-    tokens = torch.from_numpy(batch.tokens)
-    real = counted = torch.ones_like(tokens, dtype=torch.bool)
-    if batch.responses is not None:
-        positions, (starts, ends) = torch.arange(tokens.shape[1]), torch.from_numpy(batch.responses).split(1, 1)
-        real, counted = positions < ends, positions >= starts
-    tokens, real, counted = (F.pad(each, lack) for each in (tokens, real, counted))
+    tokens, real, counted = (F.pad(torch.from_numpy(each), lack) for each in (batch.tokens, *batch.masks()))
     whole = Sequences(tokens, Labels.of(tokens, real, counted))
     return Split(whole.split(rows), objective.counts(whole))
-
-
-def longest_first(batch: Batch) -> Batch:
-    """Brings pairs of like lengths into the same micro-batch."""
-    if batch.responses is None:
-        return batch
-    order = (-batch.responses[:, 1]).argsort(kind="stable")
-    return Batch(batch.tokens[order], batch.sources[order], batch.responses[order])
 
 
 def trimmed(batch: Split, shortest: int) -> Split:
@@ -75,11 +61,11 @@ def trimmed(batch: Split, shortest: int) -> Split:
     return Split([trim(part) for part in batch.micro_batches], batch.counts)
 
 
-def batches_from(step: int, corpus: Corpus | Pairs, recipe: TrainRecipe, ranks: Ranks) -> Generator[Batch, None, None]:
+def batches_from(step: int, dataset: DataSet, recipe: TrainRecipe, ranks: Ranks) -> Generator[Batch, None, None]:
     """The batches of this step and all later ones."""
     size = recipe.train.batch_size
     while True:  # once more after each range of skipped batches
-        with closing(corpus.batches(recipe.data_position(step), size, ranks.rank, ranks.world)) as batches:
+        with closing(dataset.batches(recipe.data_position(step), size, ranks.rank, ranks.world)) as batches:
             for batch in batches:
                 yield batch
                 step += 1

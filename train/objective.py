@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..kernels.cross_entropy import IGNORE
 from ..model.config import ModelConfig
 from ..model.losses import Labels
+from ..model.user_code import class_of
 from .config import LossConfig
 
 
@@ -47,34 +48,29 @@ class Objective(Protocol):
 
 
 class LanguageModelling:
-    """NTP + z * z-loss + alpha * NCP + beta * VQ, and multi-token prediction if the model has it."""
+    """NTP + z * z-loss + alpha * NCP + beta * VQ, and the model's multi-token prediction and added losses."""
 
     def __init__(self, model: ModelConfig, weights: LossConfig) -> None:
-        self.model, self.weights = model, weights
-        self.names = [
-            "ntp",
-            "z",
-            *(["ncp", "vq"] if model.has_concepts else []),
-            *(["mtp"] if model.mtp else []),
-        ]
+        self.chunk, self.z_weight = model.chunk, weights.z
+        #: Each term beyond the next token's, with its weight and what it is a mean over.
+        self.terms = {"ncp": (weights.ncp, "forecast"), "vq": (weights.vq, "concept")} if model.has_concepts else {}
+        self.terms |= {"mtp": (weights.mtp, "")} if model.mtp else {}
+        for name in model.added_losses:
+            self.terms[name] = weights.added.get(name, 1.0), class_of(model.parts[name]).per
+        self.names = ["ntp", "z", *self.terms]
 
     def counts(self, batch: Sequences) -> list[float]:
-        targets = batch.labels.targets != IGNORE
-        whole, aimed = batch.labels.real_concepts(self.model.chunk)
+        labels, kinds = batch.labels, ["token", "token", *(per for _, per in self.terms.values())]
         masks = {
-            "ntp": targets,
-            "z": targets,
-            "ncp": aimed,
-            "vq": whole,
-            "mtp": batch.labels.targets_after_next() != IGNORE,
+            per: labels.counted(per, self.chunk) if per else labels.targets_after_next() != IGNORE for per in {*kinds}
         }
-        return torch.stack([masks[name].sum() for name in self.names]).double().tolist()
+        return torch.stack([masks[per].sum() for per in kinds]).double().tolist()
 
     def __call__(self, model: nn.Module, batch: Sequences, counts: list[float]) -> Measured:
-        losses = model(batch.tokens, batch.labels, self.weights.z).losses
+        losses = model(batch.tokens, batch.labels, self.z_weight)
         loss = losses.head / counts[0]
         terms = [losses.ntp.sum() / counts[0], losses.z.sum() / counts[0]]
-        for name, count in zip(self.names[2:], counts[2:], strict=True):
-            terms.append(getattr(losses, name) / count)
-            loss = loss + getattr(self.weights, name) * terms[-1]
+        for (name, (weight, _)), count in zip(self.terms.items(), counts[2:], strict=True):
+            terms.append(losses.sums[name] / count)
+            loss = loss + weight * terms[-1]
         return Measured(loss, torch.stack(terms).detach(), losses.ntp.sum(1))

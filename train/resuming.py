@@ -5,12 +5,12 @@ from dataclasses import replace
 from ..model.storage.checkpoint import Checkpoint
 from ..settings import require
 from .config import TrainRecipe, described
-from .history import DELIBERATE_KEYS, changed_keys, names_its_parent
+from .history import DELIBERATE_KEYS, PART_KEYS, changed_keys, names_its_parent
 from .tasks import task_class
 
 #: With the data, these decide what a stored step means.
 FIXED_KEYS = (
-    *("model.", "run.seed", "data.seq_len", "optim.name"),
+    *("model.*", "run.seed", "data.seq_len", "optim.name"),
     *("train.batch_size", "train.init_with", "train.start_step", "train.data_offset"),
 )
 
@@ -28,6 +28,8 @@ def resumed_recipe(recipe: TrainRecipe, stored: Checkpoint) -> TrainRecipe:
 def refuse_changes(recipe: TrainRecipe, stored: Checkpoint) -> None:
     before, run = TrainRecipe.from_sections(stored.manifest.recipe), recipe.run.dir
     fixed = changed_keys(stored, recipe, (*FIXED_KEYS, *task_class(before).fixed_keys, *task_class(recipe).fixed_keys))
+    for key in changed_keys(stored, recipe, PART_KEYS):
+        del fixed[key]
     if names_its_parent(recipe, stored):
         fixed.pop("train.init_from", None)
     changes = described(fixed)

@@ -5,26 +5,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..data.pairs.pairs import Pairs
-from ..data.shards.corpus import Corpus
+from ..data.dataset import DataSet, KeptTokenizer
 from ..errors import InputError
-from ..model.initial import InitialWeights
+from ..model.parameters import InitialWeights
 from ..model.storage.checkpoint import Checkpoint
 from ..model.storage.loading import StoredModel, open_model
 from ..model.storage.manifest import Cost, History
+from ..model.user_code import trust
 from ..model.weights import Weights
 from ..settings import require
 from .checkpoint import newest_sound, verify
 from .config import TrainRecipe, described
-from .datasets import KeptTokenizer, held_out_digest, kept_tokenizer, open_dataset
+from .datasets import held_out_digest, kept_tokenizer, open_dataset, resplit_folder, training_places
 from .distributed.ranks import Ranks
 from .folder import RunFolder
-from .history import changed_keys, continued, cost_of, history_of
+from .history import changed_keys, continued, cost_of, history_of, identity_of
 from .resuming import refuse_changes, resumed_recipe
 from .tasks import task_class
-from .tasks.task import Task
-
-Say = Callable[[str], None]
+from .tasks.task import Say, Task
 
 
 @dataclass
@@ -32,7 +30,7 @@ class Start:
     #: With the model's architecture and vocabulary settled.
     recipe: TrainRecipe
     task: Task
-    dataset: Corpus | Pairs
+    dataset: DataSet
     tokenizer: KeptTokenizer
     #: The values of the parameters that are trained.
     weights: Weights
@@ -57,6 +55,9 @@ def refuse_branch_in_place(recipe: TrainRecipe) -> None:
 
 def find_start(recipe: TrainRecipe, folder: RunFolder, ranks: Ranks, say: Say) -> Start:
     """Changes nothing of an earlier start's, so a refusal leaves the run as it was."""
+    same_parts = all(each == recipe.model.parts for each in ranks.gather(recipe.model.parts))
+    with ranks.together():
+        require(same_parts, "the ranks have different code for model.parts: was a file edited while they started?")
     stored, damaged = newest_sound(folder, recipe.train.last_step, ranks, say)
     if stored is not None:
         return replace(_resume(recipe, stored, folder, ranks, say), damaged=damaged)
@@ -64,12 +65,10 @@ def find_start(recipe: TrainRecipe, folder: RunFolder, ranks: Ranks, say: Say) -
         return _branch(recipe, ranks, say)
     recipe, dataset = _with_dataset(recipe, ranks, lambda: open_dataset(recipe))
     tokenizer = ranks.from_leader(lambda: dataset.tokenizer_to_keep(None))
-    return _from_first_step(recipe, dataset, tokenizer, InitialWeights(recipe.model, recipe.run.seed), Cost())
+    return _from_first_step(recipe, dataset, tokenizer, None)
 
 
-def _with_dataset(
-    recipe: TrainRecipe, ranks: Ranks, opening: Callable[[], Corpus | Pairs]
-) -> tuple[TrainRecipe, Corpus | Pairs]:
+def _with_dataset(recipe: TrainRecipe, ranks: Ranks, opening: Callable[[], DataSet]) -> tuple[TrainRecipe, DataSet]:
     dataset = ranks.from_leader(opening)
     recipe = replace(recipe, model=replace(recipe.model, vocab_size=dataset.vocab_size))
     with ranks.together():
@@ -78,27 +77,30 @@ def _with_dataset(
 
 
 def _from_first_step(
-    recipe: TrainRecipe, dataset: Corpus | Pairs, tokenizer: KeptTokenizer, weights: Weights, inherited: Cost
+    recipe: TrainRecipe, dataset: DataSet, tokenizer: KeptTokenizer, parent: StoredModel | None
 ) -> Start:
     task, step = task_class(recipe)(recipe), recipe.train.start_step
     tokens = dataset.tokens_in(0, step * recipe.train.batch_size)  # they count as done, and cost nothing
-    history = History(inherited.plus(-tokens, task.flops_per_token, 0))
-    return Start(recipe, task, dataset, tokenizer, task.first_values(weights), history, step, tokens)
+    weights = task.first_values(parent) if parent else InitialWeights(task.model, recipe.run.seed)
+    history = History((cost_of(parent) if parent else Cost()).plus(-tokens, task.flops_per_token, 0))
+    return Start(recipe, task, dataset, tokenizer, weights, history, step, tokens)
 
 
-def _tokens_so_far(stored: Checkpoint, dataset: Corpus | Pairs) -> int:
+def _tokens_so_far(stored: Checkpoint, dataset: DataSet) -> int:
     if stored.manifest.tokens is not None:
         return stored.manifest.tokens
     return dataset.tokens_in(0, stored.step * stored.manifest.recipe["train"]["batch_size"])
 
 
-def _data_changes(stored: Checkpoint, dataset: Corpus | Pairs) -> list[str]:
+def _data_changes(stored: Checkpoint, dataset: DataSet) -> list[str]:
     old, new = stored.manifest.data, dataset.identity()
     return [f"{key} changed" for key in sorted(old | new) if old.get(key) != new.get(key)]
 
 
 def _resume(recipe: TrainRecipe, stored: Checkpoint, folder: RunFolder, ranks: Ranks, say: Say) -> Start:
     with ranks.together():
+        if recipe.train.trust_code:
+            trust(stored.config, stored.path)
         recipe = resumed_recipe(recipe, stored)
         refuse_changes(recipe, stored)
     tokenizer = ranks.from_leader(lambda: kept_tokenizer(stored))
@@ -106,9 +108,9 @@ def _resume(recipe: TrainRecipe, stored: Checkpoint, folder: RunFolder, ranks: R
         recipe, ranks, lambda: open_dataset(recipe, tokenizer, stored, folder.remote_facts())
     )
     with ranks.together():
-        changes = _data_changes(stored, dataset) + described(changed_keys(stored, recipe, ("model.",)))
+        changes = _data_changes(stored, dataset) + described(changed_keys(stored, recipe, ("model.vocab_size",)))
         if not changes and held_out_digest(stored) not in (None, dataset.held_out_identity()):
-            held_out = described(changed_keys(stored, recipe, ("data.held_out.",)))
+            held_out = described(changed_keys(stored, recipe, ("data.held_out.*",)))
             changes = ["the held-out windows changed", *held_out]
         require(
             not changes,
@@ -125,9 +127,9 @@ def _resume(recipe: TrainRecipe, stored: Checkpoint, folder: RunFolder, ranks: R
 
 def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
     train = recipe.train
-    path = ranks.from_leader(lambda: open_model(str(train.init_from)).path)
+    path = ranks.from_leader(lambda: open_model(str(train.init_from), train.trust_code).path)
     with ranks.together():
-        parent = open_model(path)
+        parent = open_model(path, train.trust_code)
         recipe = replace(recipe, model=task_class(recipe).architecture(recipe, parent))
         _check_parent(recipe, parent)
     say(f"Starting from {path}, with its architecture and tokenizer.")
@@ -135,7 +137,7 @@ def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
     of_parent = ranks.from_leader(lambda: kept_tokenizer(parent))
     recipe, dataset = _with_dataset(recipe, ranks, lambda: open_dataset(recipe, of_parent, goes_on))
     tokenizer = ranks.from_leader(lambda: dataset.tokenizer_to_keep(of_parent))
-    start = _from_first_step(recipe, dataset, tokenizer, parent, cost_of(parent))
+    start = _from_first_step(recipe, dataset, tokenizer, parent)
     if isinstance(parent, Checkpoint):
         verify(parent, ranks, with_optimizer=train.init_with != "weights")
         start.optimizer = None if train.init_with == "weights" else parent
@@ -145,7 +147,9 @@ def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
                 _go_on_from(parent, start)
         elif not _data_changes(parent, dataset):
             say("It reads the same data in the same order as that run did, again. To go on, train.init_with=progress.")
-        start.history = replace(start.history, parent=parent.manifest.sha256)
+        if changed := ranks.from_leader(lambda: resplit_folder(parent, training_places(recipe.data))):
+            say(f"{changed} was tokenized again since that run read it, so its held-out text may not be new to it.")
+    start.history = replace(start.history, parent=ranks.from_leader(lambda: identity_of(parent)))
     start.task.branch(parent, tokenizer, ranks, say)
     return start
 
@@ -182,4 +186,4 @@ def _go_on_from(parent: Checkpoint, start: Start) -> None:
     start.step, start.tokens = parent.step, _tokens_so_far(parent, start.dataset)
     start.seconds = parent.manifest.seconds
     inherited = cost_of(parent).plus(-start.tokens, start.task.flops_per_token, -start.seconds)
-    start.history = replace(continued(parent, recipe, ("model.", "train.batch_size")), inherited=inherited)
+    start.history = replace(continued(parent, recipe, ("model.*", "train.batch_size")), inherited=inherited)

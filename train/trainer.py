@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from ..data.shards.corpus import Batch
+from ..data.dataset import Batch
 from ..data.shards.manifest import digest
 from ..data.tokenize.tokenizer import Tokenizer
-from ..files import write_whole
+from ..files import write_files, write_whole
 from ..kernels.attention import attention_backend
 from ..kernels.check import Sizes, check_kernels
 from ..kernels.routes.ops import route_backend
 from ..model.config import ModelConfig
+from ..model.cost import flops_per_token
 from ..model.storage.checkpoint import OPTIMIZER, WEIGHTS
 from ..model.storage.manifest import Manifest
+from ..model.user_code import code_files
+from .causality import refuse_looking_ahead
 from .checkpoint import Checkpointer, set_aside
 from .config import described, is_due
 from .distributed.hardware import describe_job, keep_freed_memory, peak_flops
@@ -26,7 +29,7 @@ from .distributed.ranks import Ranks
 from .distributed.sharding import compute_dtype, fill_shards, prepare
 from .distributed.tuning import settle
 from .folder import FORMAT_VERSION, RunFolder
-from .micro_batches import Split, accumulate_gradients, longest_first, micro_batch_rows, split, trimmed
+from .micro_batches import Split, accumulate_gradients, micro_batch_rows, split, trimmed
 from .monitoring.reporting import say
 from .monitoring.validation import Validator
 from .optim.optimizer import Optimizer
@@ -83,7 +86,9 @@ class Trainer:
         tokenizer = start.tokenizer
         self.tokenizer_name = tokenizer if isinstance(tokenizer, str) else None
         files = tokenizer.files() if isinstance(tokenizer, Tokenizer) and ranks.is_leader else {}
-        self.checkpoints = Checkpointer(folder, recipe.checkpoint, ranks, files)
+        self.checkpoints = Checkpointer(folder, recipe.checkpoint, ranks, files | code_files(recipe.model))
+        if recipe.model.without_added_losses().parts and not task.freezes:
+            refuse_looking_ahead(self.model, recipe.model, self.dtype, ranks)
 
         validator_of = partial(Validator, objective=self.objective, config=config, ranks=ranks)
         self.held_out = validator_of(self.dataset)
@@ -99,6 +104,7 @@ class Trainer:
         folder.lock.sign()
         for path in start.damaged:
             say(f"{path} was moved to {set_aside(path)}.")
+        write_files(folder.code, code_files(recipe.model))
         write_whole(folder.recipe, recipe.to_yaml())
         folder.keep_remote_facts(self.dataset.remote_facts)
         folder.forget_after(self.step if start.resumed else 0)
@@ -115,10 +121,12 @@ class Trainer:
         micro_batches, rows = micro_batch_rows(self.config, ranks.world)
         say(
             f"{recipe.run.name}: {size}; {'FSDP2' if isinstance(self.model, FSDPModule) else 'unsharded'} on {layout} "
-            f"{ranks.device.type} rank(s) in {str(self.dtype).removeprefix('torch.')}; {micro_batches} micro-batch(es) of "
-            f"{rows}; {self._backends()}"
+            f"{ranks.device.type} rank(s) in {str(self.dtype).removeprefix('torch.')}; "
+            f"{micro_batches} micro-batch(es) of {rows}; {self._backends()}"
         )
         for line in self.dataset.summary(recipe.data_position(recipe.train.steps) + recipe.train.batch_size):
+            say(line)
+        for line in flops_per_token(recipe.model, recipe.data.seq_len).caveats if recipe.model.parts else []:
             say(line)
         idle = {} if start.resumed else recipe.idle_keys()
         for key in recipe.settings():
@@ -129,7 +137,7 @@ class Trainer:
         changes = {each.key: (each.before, each.after) for each in self.history.changes if each.step == self.step}
         for line in described(changes):
             say(f"From here on: {line}.")
-        if (rewarm := self.history.rewarm) and rewarm.step == self.step:
+        if (rewarm := self.history.rewarm) and rewarm.step == self.step and rewarm.share < 1:
             say(f"The learning rate climbs back to its new schedule over {rewarm.steps:,} steps.")
 
     def _backends(self) -> str:
@@ -139,12 +147,14 @@ class Trainer:
         return f"{routes}attention by {attention_backend(device, self.dtype, model.head_size, windowed)}"
 
     def own_part(self, batch: Batch) -> Split:
-        parts = split(longest_first(batch), *micro_batch_rows(self.config, self.ranks.world), self.objective)
-        return parts if batch.responses is None else trimmed(parts, 2 * self.recipe.model.chunk)
+        parts = split(batch.longest_first(), *micro_batch_rows(self.config, self.ranks.world), self.objective)
+        return trimmed(parts, 2 * self.recipe.model.chunk) if batch.is_padded else parts
 
     def train_on(self, parts: Split, before_last: Callable[[], None]) -> dict[str, Tensor]:
         """Takes the next step. Its measurements stay on the device, and nothing here waits for them."""
         self.step += 1
+        if self.recipe.model.parts:  # so that what they draw is the same after a resume
+            torch.manual_seed(int(digest([self.recipe.run.seed, self.step, self.ranks.rank]), 16))
         self.tokens += self.dataset.tokens_in(self.recipe.data_position(self.step), self.config.batch_size)
         loss, terms = accumulate_gradients(self.model, self.objective, parts, self.config, self.ranks, before_last)
         norm = self.optimizer.step(lr_factor(self.recipe, self.step, self.history.rewarm), loss)

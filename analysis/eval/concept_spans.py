@@ -43,12 +43,12 @@ def _text_windows(inputs: list[str], loaded: TextModel, most_tokens: int) -> Ite
 def _find_codes(loaded: TextModel, windows: Iterable[list[int]], query: Query) -> dict[int, list[Any]]:
     """For each code, its spans as (distance, window, start)."""
     model, chunk, left = loaded.model, loaded.model.config.chunk, query.tokens
-    assert model.encoder is not None and model.concepts is not None
     found: dict[int, list[Any]] = {}
     for whole in windows:
         if len(window := whole[:left]) >= chunk:
             tokens = torch.tensor([window], device=model.embed.weight.device)
-            concepts = model.concepts(model.encoder(model.embed(tokens)))
+            concepts = model.hidden(model.embed(tokens))[1]
+            assert concepts is not None
             codes, distances = (each[0, :, query.segment].tolist() for each in (concepts.codes, concepts.distances))
             for index, (code, distance) in enumerate(zip(codes, distances, strict=True)):
                 found.setdefault(code, []).append((distance, window, index * chunk))
@@ -58,15 +58,22 @@ def _find_codes(loaded: TextModel, windows: Iterable[list[int]], query: Query) -
 
 
 def shared_codes(
-    name: str | Path, query: Query, texts: list[str] | None = None, tokenizer: str | None = None
+    name: str | Path,
+    query: Query,
+    texts: list[str] | None = None,
+    tokenizer: str | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Reads `texts`, or else the run's held-out windows. The result is what `ncp concepts --json` prints."""
-    stored = open_model(name)
+    stored = open_model(name, trust_code)
     config = stored.config
     require(config.has_concepts, f"{name} is a plain model, which has no concepts")
     require(0 <= query.segment < config.segments, f"--segment must be from 0 to {config.segments - 1}")
     require(all(0 <= code < config.codes for code in query.codes), f"--code must be from 0 to {config.codes - 1}")
-    held_out = [] if texts else dataset_of_run(stored, "give some with --text").held_out_rows()
+    held_out = []
+    if not texts:
+        batch = dataset_of_run(stored, "give some with --text").held_out(0, 1)
+        held_out = [row[:end] for row, (_, end) in zip(batch.tokens.tolist(), batch.spans, strict=True)]
     loaded = TextModel.load(stored.path, tokenizer=tokenizer)
     found = _find_codes(loaded, _text_windows(texts, loaded, query.tokens) if texts else held_out, query)
     require(found, f"there is no span of {config.chunk} tokens to look at; give more text with --text")

@@ -50,6 +50,7 @@ class Request:
     seed: int = SEED
     precision: str | None = None
     tokenizer: str | None = None
+    trust_code: bool = False
 
 
 class Evaluation:
@@ -62,7 +63,7 @@ class Evaluation:
             f"{out} exists and is not an empty folder; an evaluation overwrites nothing",
         )
         self.chosen = choose(request.suites, request.tasks, request.shots)
-        self.stored = open_model(request.model)
+        self.stored = open_model(request.model, request.trust_code)
         self.context = request.context or context_length(self.stored)
         is_needed = self.chosen.benchmarks or request.texts or request.tokenizer or self.stored.tokenizer
         self.tokenizer = model_tokenizer(self.stored, request.tokenizer) if is_needed else None
@@ -155,6 +156,6 @@ def evaluate(request: Request, ranks: "Ranks | None" = None) -> dict[str, Any] |
         first = Evaluation(request) if ranks.is_leader else None
     path = ranks.from_leader(lambda: first and first.stored.path)  # a run may save another checkpoint meanwhile
     with ranks.together():
-        stored = first.stored if first else open_model(Path(str(path)))
+        stored = first.stored if first else open_model(Path(str(path)), request.trust_code)
         workers = WorkerPool(build_model(stored, *placement(ranks.device, request.precision)), ranks)
     return workers.lead(lambda: first.run(workers) if first else None)

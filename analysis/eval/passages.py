@@ -1,7 +1,7 @@
 """Shards, text or a run's held-out set, cut into the windows that a model's loss is measured on."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +16,9 @@ from ...data.shards.vocabulary import Vocabulary, settle_vocabulary
 from ...data.tokenize.documents import Selection, find_inputs
 from ...data.tokenize.tokenizer import Tokenizer
 from ...data.tokenize.tokenizer_files import load_tokenizer, refuse_other_tokenizer
-from ...model.storage.checkpoint import Checkpoint
 from ...model.storage.loading import StoredModel
 from ...settings import require
-from ...train.datasets import dataset_of_run
+from ...train.datasets import dataset_of_run, resplit_folder
 
 READ_THREADS = 8
 #: Tokens, and the place of the first that is predicted.
@@ -49,15 +48,6 @@ def _windows(rows: Iterable[Row], tokenizer: Tokenizer | None) -> Iterator[Passa
         yield Passage(row, first, unit, int(sizes[~textless].sum()), textless)
 
 
-def _refuse_other_split(stored: StoredModel, path: str, folders: Iterable[str]) -> None:
-    """A run's own folder, tokenized again with another share held out, would pass trained text for unseen."""
-    if isinstance(stored, Checkpoint):
-        data = stored.data_config()
-        own = {each.rstrip("/") for each in chain(data.paths, *data.sources.values())}
-        if own & set(folders) and not data.held_out.names_shards and data.held_out.windows:
-            dataset_of_run(stored, f"{path} cannot stand for unseen text")
-
-
 def shard_passages(
     path: str, stored: StoredModel, tokenizer: Tokenizer | None, context: int, limit: int | None, dtype: str | None
 ) -> tuple[str, Iterator[Passage]]:
@@ -72,8 +62,10 @@ def shard_passages(
     refuse_other_tokenizer(tokenizer, vocabulary.tokenizer)
     if tokenizer and not manifests:
         vocabulary = Vocabulary(vocab, tokenizer.name, tokenizer.eos_id)
-    if split:
-        _refuse_other_split(stored, path, manifests)
+    require(
+        not (split and resplit_folder(stored, manifests)),
+        f"{path} has changed since the model was trained on it, so what it holds out now cannot stand for unseen text",
+    )
     shards = list(open_shards(split or files, manifests, dtype, vocab).values())
     vocabulary.agreed_with(shards)
 
@@ -99,9 +91,8 @@ def held_out_passages(
     """The windows or pairs that the model's run validated on, by source."""
     dataset = dataset_of_run(stored, "give --shards, --text, --suite or --task")
     batch, names = dataset.held_out(0, 1), dataset.held_out_names
-    spans = [(1, dataset.seq_len)] * len(batch.tokens) if batch.responses is None else batch.responses.tolist()
     rows: dict[str, list[Row]] = {}
-    for tokens, source, (first, end) in zip(batch.tokens, batch.sources, spans, strict=True):
+    for tokens, source, (first, end) in zip(batch.tokens, batch.sources, batch.spans.tolist(), strict=True):
         rows.setdefault("held out" + f": {names[source]}" * (len(names) > 1), []).append((tokens[:end], first))
     return {name: _windows(each[:limit], tokenizer) for name, each in rows.items()}
 
@@ -122,8 +113,9 @@ def text_passages(
     def passages() -> Iterator[Passage]:
         for unit, text in enumerate(islice(documents(), limit)):
             ids = np.array([start_id, *tokenizer.encode(text)], np.int64)
-            # Where the vocabulary lacks some of the text, the model is not asked to predict that part.
-            size = None if tokenizer.unknown_id in ids[1:].tolist() else len(text.encode())
+            # The model is not asked to predict text that the vocabulary lacks, or that the tokenizer drops.
+            kept = min(len(text.encode()), sum(map(len, tokenizer.spell(ids[1:].tolist()))))
+            size = None if tokenizer.unknown_id in ids[1:].tolist() else kept
             for first in range(1, len(ids), context):
                 end = min(first + context, len(ids))
                 start = max(end - context - 1, 0)

@@ -33,7 +33,7 @@ def _sequences(passages: Sequence[Passage]) -> Sequences:
 
 def _sums(passages: list[Passage], model: LanguageModel) -> list[tuple[int, float, int, float, float]]:
     """For each passage: its unit, its loss and tokens, and the loss and bytes of its text."""
-    losses = model(*_sequences(passages).to(model.head.weight.device)).losses.ntp.cpu().double().numpy()
+    losses = model(*_sequences(passages).to(model.head.weight.device)).ntp.cpu().double().numpy()
     found = []
     for each, row in zip(passages, losses, strict=True):
         row = row[each.first - 1 : len(each.tokens) - 1]

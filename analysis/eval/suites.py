@@ -9,14 +9,13 @@ from typing import Any
 import yaml
 
 from ...errors import InputError
-from ...settings import require, suggestion
+from ...settings import at_least, checked, require, suggestion
 
 BUNDLED = Path(__file__).parents[2] / "configs" / "suites"
 FORMAT_VERSION = 1
-_KINDS = {"task": str, "shots": int, "metric": str, "settings": dict, "subsets": list}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Benchmark:
     """One row of the results."""
 
@@ -30,6 +29,12 @@ class Benchmark:
     settings: dict[str, Any] = field(default_factory=dict)
     #: The task runs once on each of these subsets of its data set.
     subsets: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _SuiteFile:
+    tasks: dict[Any, Any]
+    version: int = FORMAT_VERSION
 
 
 def is_task_file(task: str) -> bool:
@@ -49,25 +54,21 @@ def load_suite(name: str) -> tuple[str, dict[str, Benchmark]]:
         content = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
-    rows = content.get("tasks") if isinstance(content, dict) else None
-    if not rows or not isinstance(rows, dict):
-        raise InputError(f"{path} is not a suite: it needs `tasks:`, with a name and its settings for each")
-    version = content.get("version", FORMAT_VERSION)
-    require(version == FORMAT_VERSION, f"{path} has suite format {version}, and this release reads {FORMAT_VERSION}")
-    for key in content.keys() - {"version", "tasks"}:
-        raise InputError(f"{path}: unknown key {key}; a suite has `version` and `tasks`")
-    return path.stem, {str(row): _benchmark(path, str(row), values) for row, values in rows.items()}
+    require(isinstance(content, dict) and content.get("tasks"), f"{path} is not a suite: it needs `tasks:`")
+    try:
+        suite = checked(_SuiteFile, content, "")
+        require(
+            suite.version == FORMAT_VERSION, f"it has format {suite.version}, and this release reads {FORMAT_VERSION}"
+        )
+        return path.stem, {str(row): _benchmark(path, str(row), values) for row, values in suite.tasks.items()}
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def _benchmark(path: Path, row: str, values: Any) -> Benchmark:
-    place = f"{path}: tasks.{row}"
-    require(isinstance(values, dict), f"{place} must hold keys and values")
-    for key, value in values.items():
-        require(key in _KINDS, f"{place} has the unknown key {key}{suggestion(str(key), _KINDS)}")
-        require(type(value) is _KINDS[key], f"{place}.{key} must be of type {_KINDS[key].__name__}, not {value!r}")
-    require({"shots", "metric"} <= values.keys(), f"{place} must fix both shots and metric")
-    require(values["shots"] >= 0, f"{place}.shots must be 0 or more")
-    found = Benchmark(**{"task": row, **values})
+    found = checked(Benchmark, {"task": row} | values if isinstance(values, dict) else values, f"tasks.{row}")
+    require(found.metric and found.shots is not None, f"tasks.{row} must fix both shots and metric")
+    at_least(f"tasks.{row}", found, 0, "shots")
     return replace(found, task=str(path.parent / Path(found.task).expanduser())) if is_task_file(found.task) else found
 
 

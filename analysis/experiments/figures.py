@@ -106,7 +106,13 @@ def loss(groups: Sequence[Group], target: float | None) -> Figure | None:
 
 
 def training(group: Group) -> Figure | None:
-    keys = "loss/ntp", "loss/ncp", "loss/vq", "loss/mtp", "grad_norm", "lr", "tokens_per_s"
+    terms = [
+        key
+        for row in group.runs[0].rows[:1]
+        for key in row
+        if key.startswith("loss/") and key[5:] not in ("z", "total")
+    ]
+    keys = *terms, "grad_norm", "lr", "tokens_per_s"
     curves = {key: curve for key in keys if len((curve := _curve(group, key))[0])}
     if not curves:
         return None

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import yaml
 
+from ...data.shards.manifest import digest
 from ...data.tokenize.tokenizer_files import load_tokenizer
 from ...errors import InputError
 from ...model.storage.checkpoint import Checkpoint, checkpoints_in
 from ...model.storage.manifest import History
 from ...settings import require, suggestion
-from ...train.config import TrainRecipe, flat
+from ...train.config import TrainRecipe, flat, is_code_file
 from ...train.config import differences as changed_values
 from ...train.folder import RunFolder
 from ...train.history import first_format_history
@@ -31,7 +32,11 @@ _NAMING = ("run.name", "run.dir", "run.seed")
 #: These may change a run's speed, but not what it computes.
 _INCIDENTAL = (
     *("launch.", "log.", "checkpoint.", "train.stop_at", "train.timeout_minutes", "train.micro_batch_size"),
-    *("train.kernels", "train.compile", "train.recompute", "train.shard_size", "train.reshard"),
+    *("train.kernels", "train.compile", "train.recompute", "train.shard_size", "train.reshard", "train.trust_code"),
+)
+_DATA_PLACES = (
+    *("data.paths", "data.sources", "data.mix", "data.pairs", "data.tokenizer"),
+    *("data.held_out.paths", "data.held_out.sources", "data.held_out.mix"),
 )
 _SHELL_TEXT = ("launch.setup", "launch.options", "launch.srun_options", "launch.wrapper")
 
@@ -51,7 +56,11 @@ def read_recipe(folder: RunFolder) -> dict[str, Any]:
 
 
 def essentials(recipe: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in recipe.items() if not key.startswith((*_NAMING, *_INCIDENTAL))}
+    return {
+        key: value
+        for key, value in recipe.items()
+        if not key.startswith((*_NAMING, *_INCIDENTAL)) and not is_code_file(key)
+    }
 
 
 def shown(key: str, value: Any) -> Any:
@@ -88,8 +97,9 @@ class Run:
 
     def unlike(self, other: "Run", cost: str) -> str | None:
         """Why this cost does not compare between the two."""
-        if self.history.inherited.since != other.history.inherited.since:
-            return f"it is not known what {self.history.inherited.since or other.history.inherited.since} cost to train"
+        ours, theirs = self.history.inherited, other.history.inherited
+        if (ours.since_digest or ours.since) != (theirs.since_digest or theirs.since):
+            return f"it is not known what {ours.since or theirs.since} cost to train"
         if cost == "time" and self.history.hardware != other.history.hardware:
             kinds = (" and ".join(each.history.hardware) or "hardware that is not on record" for each in (self, other))
             return "it ran on {}, and the baseline on {}".format(*kinds)
@@ -147,12 +157,23 @@ def _is_another_seed(run: Run, group: Group) -> bool:
     same_label = not (run.entry and first.entry) or run.entry.group == first.entry.group
     is_new = all(run.seed != each.seed for each in group.runs)
     one, other = ([change for change in each.history.changes if essentials({change.key: 0})] for each in (run, first))
-    same_course = one == other and not _has_other_data(run, first)
-    return same_label and is_new and same_course and essentials(run.recipe) == essentials(first.recipe)
+    return same_label and is_new and one == other and not essentials(_differing(first, run))
 
 
-def _has_other_data(run: Run, other: Run) -> bool:
-    return len({run.about.get("data"), other.about.get("data")} - {None}) > 1
+def _differing(base: Run, run: Run) -> dict[str, tuple[Any, Any]]:
+    """Data and parents are known by their content, as one path may have held two, and either may have moved."""
+    found = changed_values(base.recipe, run.recipe)
+    data = [each.about.get("data") and digest([each.about["data"], each.about["held_out"]]) for each in (base, run)]
+    parents = [each.history.parent for each in (base, run)]
+    for name, section, places, (theirs, own) in (
+        ("digest of the training data", "data.", _DATA_PLACES, data),
+        ("digest of the parent", "train.init_from", "train.init_from", parents),
+    ):
+        if theirs and theirs == own:
+            found = {key: pair for key, pair in found.items() if not key.startswith(places)}
+        elif theirs and own and not any(key.startswith(section) for key in found):
+            found[name] = theirs[:12], own[:12]
+    return found
 
 
 def load_groups(paths: Sequence[str | Path], split_lone: bool = False) -> list[Group]:
@@ -216,9 +237,7 @@ def differences(base: Run, runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
     """Every key but the names and the seed in which some run differs from `base`, and the values that it takes."""
     found: dict[str, dict[str, Any]] = {}
     for run in runs:
-        differing = {key: pair for key, pair in changed_values(base.recipe, run.recipe).items() if key not in _NAMING}
-        if _has_other_data(run, base) and not any(key.startswith("data.") for key in differing):
-            differing["digest of the training data"] = base.about["data"], run.about["data"]
+        differing = {key: pair for key, pair in _differing(base, run).items() if key not in _NAMING}
         for key, (theirs, own) in differing.items():
             values = found.setdefault(key, {"baseline": shown(key, theirs), "values": []})["values"]
             values += [shown(key, own)] * (shown(key, own) not in values)

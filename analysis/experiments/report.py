@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from ...data.shards.corpus import short_count
+from ...data.dataset import short_count
 from ...errors import InputError
 from ...files import write_whole
 from ...settings import require

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...data.shards.corpus import short_count
+from ...data.dataset import short_count
 from ...train.config import setting_text
 from ..table import NOTHING, Table, number
 from .compare import Result

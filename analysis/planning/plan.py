@@ -147,6 +147,9 @@ def make_plan(recipe: TrainRecipe, gpus: int, gpu: str, mfu: float) -> Plan:
         advice.append(f"{padding:.0%} of the work is padding: train.batch_size ({train.batch_size}) divides unevenly.")
     if muon_seconds > 0.03 * step_seconds and layout.shards < gpus:
         advice.append("Every replica repeats Muon's work: raise train.shard_size.")
+    if recipe.model.parts:
+        advice += flops_per_token(recipe.model, recipe.data.seq_len).caveats
+        advice.append("Memory counts the parameters of your parts, and the activations that the built-in ones keep.")
     steps = train.steps - train.start_step
     return Plan(
         parameters=parameter_count(recipe.model),

@@ -1,4 +1,4 @@
-# Plain against NCP at four budgets and five sizes each: 40 runs. The batch is the same in all, and each size's rate
+# Plain against NCP at four budgets and five sizes each: 40 runs. The batch is the same in all, and each size's learning rate
 # follows the rule in ncp-190m, for its token layers. Neither has been tuned.
 recipes: ncp-190m
 rungs: [plain, ncp]

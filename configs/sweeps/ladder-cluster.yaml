@@ -1,4 +1,4 @@
-# Every rung at 190M parameters and 3.8B tokens, three times. The rates are not tuned: run rates-cluster first,
+# Every rung at 190M parameters and 3.8B tokens, three times. The learning rates are not tuned: run rates-cluster first,
 # and give its best to the rungs here, as ladder-laptop does.
 recipes: ncp-190m
 rungs: all

@@ -7,14 +7,12 @@ import hashlib
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any
 
 import numpy as np
 
 from ...errors import InputError
 from ..config import DataConfig
-from ..order import ORDER_VERSION, Interleaving, shuffled
-from ..shards.corpus import Batch, HeldOutSet, share, short_count
+from ..dataset import Batch, DataSet, KeptTokenizer, share, short_count
 from ..shards.sources import HOLD_OUT_ONE_IN, weighted
 from ..tokenize.tokenizer import Tokenizer
 from ..tokenize.tokenizer_files import fetched, load_tokenizer
@@ -43,15 +41,15 @@ class _Source:
         return hashlib.sha256(b"".join(hashlib.sha256(part.data).digest() for part in parts)).hexdigest()[:16]
 
 
-class Pairs(HeldOutSet):
-    """Has what a trainer uses of a `Corpus`. `tokenizer` is the model's, for when `data.tokenizer` is unset."""
+class Pairs(DataSet):
+    """The pairs of a recipe. `tokenizer` is the model's, for when `data.tokenizer` is unset."""
 
     def __init__(
         self,
         config: DataConfig,
         seed: int,
         vocab_size: int | None,
-        tokenizer: Tokenizer | str | None,
+        tokenizer: KeptTokenizer,
         version: int = ENCODING_VERSION,
     ) -> None:
         config.check()
@@ -61,7 +59,7 @@ class Pairs(HeldOutSet):
             tokenizer = named.standing_in_for(tokenizer) if tokenizer else named.for_pretraining()
         if tokenizer is None:
             raise InputError("data.pairs needs a tokenizer, and the model has none: set data.tokenizer")
-        self.seed, self.seq_len, self.vocab_size = seed, config.seq_len, vocab_size or tokenizer.size
+        self.vocab_size = vocab_size or tokenizer.size
         if tokenizer.size > self.vocab_size:
             raise InputError(f"the model has {self.vocab_size:,} ids, but {tokenizer.name} has {tokenizer.size:,}")
         if tokenizer.eos_id is None:
@@ -77,11 +75,8 @@ class Pairs(HeldOutSet):
         # A model that learns special tokens in its prompts must be given them when it generates.
         self.tokenizer = replace(tokenizer, special_in_prompts=True) if reader.encoder.marked else tokenizer
         self._sources = [_Source(pairs) for pairs in training]
-        self._by_size = not config.weights
-        self._interleaving = Interleaving(
-            [config.weights.get(source, len(pairs)) for source, pairs in zip(configs, training, strict=True)]
-        )
-        self.remote_facts: dict[str, Any] = {}
+        self._set_order(config, seed, dict(zip(configs, map(len, training), strict=True)))
+        self.remote_facts = {}
         self._counted = 0, [0] * len(configs)
         rows = [(index, pair) for index, pairs in enumerate(held_out) for pair in pairs]
         super().__init__(self.source_names, self._batch(rows))
@@ -109,18 +104,10 @@ class Pairs(HeldOutSet):
                 )
         return training, held_out
 
-    def identity(self) -> dict[str, str]:
-        """All that decides the order and content of training rows, but not where the files are."""
-        return {
-            "version of the data order": str(ORDER_VERSION),
-            **({ENCODING: str(self._version)} if self._version > 1 else {}),
-            "run.seed": str(self.seed),
-            "data.seq_len": str(self.seq_len),
-            "data.weights": "by size" if self._by_size else ":".join(map(str, self._interleaving.weights)),
-            **{
-                f"data.pairs.{name}": each.digest() for name, each in zip(self.source_names, self._sources, strict=True)
-            },
-        }
+    def _content_identity(self) -> dict[str, str]:
+        sources = zip(self.source_names, self._sources, strict=True)
+        encoding = {ENCODING: str(self._version)} if self._version > 1 else {}
+        return encoding | {f"data.pairs.{name}": each.digest() for name, each in sources}
 
     def summary(self, sequences: int) -> list[str]:
         lines = []
@@ -135,19 +122,17 @@ class Pairs(HeldOutSet):
 
     def pair(self, position: int) -> tuple[int, Pair]:
         """The pair at this position of the order, with the index of its source."""
-        index, drawn = self._interleaving.locate(position)
-        source = self._sources[index]
-        return index, source[shuffled(drawn, len(source), self.seed, self.source_names[index])]
+        source, row = self._locate(position)
+        return source, self._sources[source][row]
 
-    def tokenizer_to_keep(self, of_model: Tokenizer | str | None) -> Tokenizer:
+    def tokenizer_to_keep(self, of_model: KeptTokenizer) -> Tokenizer:
         return self.tokenizer
 
     def tokens_in(self, position: int, rows: int) -> int:
-        """Without padding."""
         return sum(len(self.pair(each)[1].ids) for each in range(position, position + rows))
 
     def tokens_by_source(self, position: int) -> dict[str, int]:
-        """Without padding. It counts on from the position last asked for."""
+        """It counts on from the position last asked for."""
         start, totals = self._counted if self._counted[0] <= position else (0, [0] * len(self._sources))
         for index, pair in map(self.pair, range(start, position)):
             totals[index] += len(pair.ids)

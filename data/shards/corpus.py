@@ -1,9 +1,7 @@
-"""Shards to batches: all that a trainer needs of its data."""
+"""Token shards, cut into windows, as a data set."""
 
-import hashlib
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
@@ -11,10 +9,9 @@ import numpy as np
 
 from ...errors import InputError
 from ..config import DataConfig, is_remote
-from ..order import ORDER_VERSION, Interleaving, shuffled
+from ..dataset import Batch, DataSet, KeptTokenizer, share, short_count
 from ..prefetch import map_ahead
 from ..remote.facts import RemoteFacts
-from ..tokenize.tokenizer import Tokenizer
 from ..tokenize.tokenizer_files import fetched, is_hub_name, refuse_other_tokenizer, with_eos
 from .manifest import digest
 from .sources import Window, open_sources
@@ -28,44 +25,8 @@ LOCAL_TOKENS_A_READ = 1 << 18
 BATCHES_AHEAD = 2
 
 
-@dataclass(frozen=True)
-class Batch:
-    #: int64 [rows, seq_len]
-    tokens: np.ndarray
-    #: int64 [rows], each an index into the names of the sources.
-    sources: np.ndarray
-    #: For pairs, int64 [rows, 2]: where each response starts, and where its padding does.
-    responses: np.ndarray | None = None
-
-
-class HeldOutSet:
-    def __init__(self, names: list[str], batch: Batch) -> None:
-        self.held_out_names, self._held_out = names, batch
-
-    def held_out(self, rank: int, world: int) -> Batch:
-        """This rank's part of a set that depends on neither the seed nor the number of ranks."""
-        whole = self._held_out
-        rows = share(len(whole.tokens), rank, world)
-        responses = None if whole.responses is None else whole.responses[rows].copy()
-        return Batch(whole.tokens[rows].copy(), whole.sources[rows].copy(), responses)
-
-    def held_out_rows(self) -> list[list[int]]:
-        """Without their padding."""
-        rows, responses = self._held_out.tokens.tolist(), self._held_out.responses
-        return rows if responses is None else [row[:end] for row, (_, end) in zip(rows, responses, strict=True)]
-
-    def held_out_identity(self) -> str:
-        tokens, responses = self._held_out.tokens, self._held_out.responses
-        marks = [] if responses is None else responses.tolist()
-        return digest([tokens.shape, hashlib.sha256(tokens.astype("<u4").tobytes()).hexdigest(), *marks])
-
-
-class Corpus(HeldOutSet):
-    """The windows of a recipe, in one order that depends only on the seed.
-
-    Making one checks all that can be known before training. It holds nothing open, so it can be made on one
-    rank and pickled to the others. `known` is the `remote_facts` of an earlier one, which spare most requests.
-    """
+class Corpus(DataSet):
+    """The windows of a recipe's shards. `known` is the `remote_facts` of an earlier one."""
 
     def __init__(
         self, config: DataConfig, seed: int, vocab_size: int | None, known: dict[str, Any] | None = None
@@ -78,31 +39,18 @@ class Corpus(HeldOutSet):
             if facts.still_hold():
                 break
         self.remote_facts = facts.to_dict()
-        self.seed = seed
-        self.seq_len = config.seq_len
         self.vocab_size = opened.vocabulary.size
         self.tokenizer = opened.vocabulary.tokenizer
-        self.eos_id = opened.vocabulary.eos_id
-        self.source_names = list(opened.training)
+        self.eos_id, self._named_tokenizer = opened.vocabulary.eos_id, opened.vocabulary.named
         self._sources = list(opened.training.values())
-        self._by_size = not config.weights
-        self._interleaving = Interleaving(
-            [config.weights.get(name, source.windows) for name, source in opened.training.items()]
-        )
+        self._set_order(config, seed, {name: source.windows for name, source in opened.training.items()})
         self._remote = any(is_remote(shard.path) for source in self._sources for shard in source.shards)
 
         held_out = [Window(index, *place) for index, places in enumerate(opened.held_out.values()) for place in places]
         super().__init__(list(opened.held_out), self.read(held_out))
 
-    def identity(self) -> dict[str, str]:
-        """All that decides the order and content of training windows, but not where the files are."""
-        identity = {
-            "version of the data order": str(ORDER_VERSION),
-            "run.seed": str(self.seed),
-            "data.seq_len": str(self.seq_len),
-            "data.weights": "by size" if self._by_size else ":".join(map(str, self._interleaving.weights)),
-        }
-        withheld = []
+    def _content_identity(self) -> dict[str, str]:
+        identity, withheld = {}, []
         for name, source in zip(self.source_names, self._sources, strict=True):
             identity[f"shards of source {name}"] = digest([shard.fingerprint for shard in source.shards])
             withheld += [
@@ -113,9 +61,8 @@ class Corpus(HeldOutSet):
         return identity
 
     def summary(self, sequences: int) -> list[str]:
-        """What a run of this many windows will read, as the lines of a table."""
         files = [len(source.shards) for source in self._sources]
-        sizes = [source.windows for source in self._sources]
+        sizes = self._sizes
         reads = self._interleaving.counts(sequences)
         entries = list(zip(self.source_names, files, sizes, reads, strict=True))
         if len(entries) > 1:
@@ -129,13 +76,16 @@ class Corpus(HeldOutSet):
         ]
         return [*lines, f"held out: {len(self._held_out.tokens):,} windows of {self.seq_len:,} tokens"]
 
-    def tokenizer_to_keep(self, of_model: Tokenizer | str | None) -> Tokenizer | str | None:
-        """That of a model trained on these shards. A name on the Hub stays one, so training never waits for the Hub."""
+    def tokenizer_to_keep(self, of_model: KeptTokenizer) -> KeptTokenizer:
         refuse_other_tokenizer(of_model, self.tokenizer)
         kept = of_model or self.tokenizer
-        if kept is None or (isinstance(kept, str) and is_hub_name(kept)):
+        if kept is None or (isinstance(kept, str) and is_hub_name(kept) and self.tokenizer in (None, kept)):
             return kept
         tokenizer = fetched(kept)
+        if of_model and self.tokenizer:
+            tokenizer = tokenizer.extended_by(fetched(self.tokenizer))
+        if named := self._named_tokenizer:
+            tokenizer = tokenizer.extended_by(fetched(named), takes_template=True)
         # Shards made elsewhere record no EOS, but they end in it.
         endings = {shard.last_id for source in self._sources for shard in source.shards}
         eos_id = endings.pop() if len(endings) == 1 and endings <= tokenizer.special_ids else self.eos_id
@@ -152,9 +102,8 @@ class Corpus(HeldOutSet):
 
     def window(self, position: int) -> Window:
         """Where the window at this position of the order lies."""
-        index, drawn = self._interleaving.locate(position)
-        source = self._sources[index]
-        return Window(index, *source.locate(shuffled(drawn, source.windows, self.seed, self.source_names[index])))
+        source, window = self._locate(position)
+        return Window(source, *self._sources[source].locate(window))
 
     def read(self, windows: Sequence[Window]) -> Batch:
         """Any windows, fetched side by side."""
@@ -197,14 +146,3 @@ def read_windows(windows: Sequence[Window], seq_len: int, vocab_size: int) -> Ba
     )
     tokens = np.array(list(rows), np.int64).reshape(-1, seq_len)
     return Batch(tokens, np.array([window.source for window in windows], np.int64))
-
-
-def short_count(number: int) -> str:
-    for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e4, "k")):
-        if number >= size:
-            return f"{number / (1e3 if unit == 'k' else size):.2f}{unit}"
-    return f"{number:,}"
-
-
-def share(rows: int, rank: int, world: int) -> slice:
-    return slice(rows * rank // world, rows * (rank + 1) // world)

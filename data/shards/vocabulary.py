@@ -24,6 +24,8 @@ class Vocabulary:
     size: int
     tokenizer: str | None
     eos_id: int | None
+    #: `data.tokenizer`, if it is another than the one beside the shards. It may add tokens or a chat template.
+    named: str | None = None
 
     def agreed_with(self, shards: Iterable[Shard]) -> "Vocabulary":
         """Refuse shards that end as another tokenizer's do; take the EOS id from them if it is unknown."""
@@ -44,8 +46,15 @@ class Vocabulary:
 def settle_vocabulary(named: str | None, manifests: dict[str, Manifest], vocab_size: int | None) -> Vocabulary:
     """From `data.tokenizer`, the manifests by folder, and `model.vocab_size`."""
     tokenizer, ids, eos_id = named, None, KNOWN_EOS_IDS.get(named or "")
+    other = None
     if manifests:
-        folder, manifest = _common_manifest(named, manifests)
+        folder, manifest = _common_manifest(manifests)
+        other = None if named and is_hub_name(named) and named == manifest.settings.get("tokenizer") else named
+        if other and load_tokenizer(other).difference(load_tokenizer(folder)):
+            raise InputError(
+                f"data.tokenizer is {named}, but {folder} comes from a different tokenizer; "
+                "data.tokenizer=null takes the one beside the shards"
+            )
         tokenizer, ids, eos_id = f"{folder}/{TOKENIZER_FILE}", manifest.vocab_size, manifest.eos_id
         read_range(tokenizer, 0, 1)  # Its absence would otherwise show only when the model is used.
     elif named and not is_hub_name(named):  # Training needs no tokenizer, so it does not wait for the Hub.
@@ -56,10 +65,10 @@ def settle_vocabulary(named: str | None, manifests: dict[str, Manifest], vocab_s
         raise InputError("set model.vocab_size: these shards have no manifest from `ncp tokenize` to give it")
     if ids is not None and size < ids:
         raise InputError(f"model.vocab_size is {size:,}, but {tokenizer} has {ids:,} ids")
-    return Vocabulary(size, tokenizer, eos_id)
+    return Vocabulary(size, tokenizer, eos_id, other)
 
 
-def _common_manifest(named: str | None, manifests: dict[str, Manifest]) -> tuple[str, Manifest]:
+def _common_manifest(manifests: dict[str, Manifest]) -> tuple[str, Manifest]:
     (folder, manifest), *others = manifests.items()
     for other_folder, other in others:
         if (other.tokenizer_digest, other.eos_id) != (manifest.tokenizer_digest, manifest.eos_id):
@@ -67,11 +76,4 @@ def _common_manifest(named: str | None, manifests: dict[str, Manifest]) -> tuple
                 f"{folder} and {other_folder} come from different tokenizers; tokenize the second with "
                 f"--tokenizer {folder}/{TOKENIZER_FILE}"
             )
-    if not named or (is_hub_name(named) and named == manifest.settings.get("tokenizer")):
-        return folder, manifest
-    if load_tokenizer(named).difference(load_tokenizer(folder)):
-        raise InputError(
-            f"data.tokenizer is {named}, but {folder} comes from a different tokenizer; "
-            "data.tokenizer=null takes the one beside the shards"
-        )
     return folder, manifest

@@ -55,7 +55,7 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Input:
-    """One file, or one file's worth of a data set: the unit that a resumed run passes over unread."""
+    """One file, or one file's worth of a data set: the unit that a resumed run skips unread."""
 
     name: str
     #: Changes when the content does.

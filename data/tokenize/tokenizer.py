@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import InputError
+from ...files import write_files
 from ..shards.manifest import TOKENIZER_FILE, digest
 
 if TYPE_CHECKING:
@@ -197,6 +198,15 @@ class Tokenizer:
         changed = replace(self, roles=roles, start_ids=own.start_ids, special_in_prompts=special_in_prompts)
         return changed.stopping_at(own.stop_ids)
 
+    def extended_by(self, other: "Tokenizer", takes_template: bool = False) -> "Tokenizer":
+        """For a model that goes on to read the other's ids, and so gains its added tokens, or a first chat template."""
+        in_text = {index: token.content for index, token in other.added.items() if not token.special}
+        has_new_tokens = other.size > self.size or any(self.backend.id_to_token(i) != in_text[i] for i in in_text)
+        has_new_template = "chat_template" in other.serving and (takes_template or "chat_template" not in self.serving)
+        if not (has_new_tokens or has_new_template):
+            return self
+        return replace(other.standing_in_for(self), serving=self.serving | other.serving)
+
     def token_ids(self) -> dict[str, Any]:
         """As config.json and generation_config.json state them."""
         stops = list(self.stop_ids)
@@ -225,8 +235,7 @@ class Tokenizer:
         }
 
     def save(self, folder: Path) -> None:
-        for name, content in self.files().items():
-            (folder / name).write_bytes(content)
+        write_files(folder, self.files())
 
 
 def _prepending(backend: "Backend", ids: Sequence[int]) -> Any:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from .model_arguments import ModelName, TokenizerName
+from .model_arguments import ModelName, TokenizerName, TrustCode
 
 
 def concepts(
@@ -19,6 +19,7 @@ def concepts(
     tokens: Annotated[int, typer.Option(min=1, help="Read at most this many tokens.")] = 100_000,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     tokenizer: TokenizerName = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Show the spans of text that share a code.
 
@@ -26,5 +27,5 @@ def concepts(
     """
     from ...analysis.eval.concept_spans import Query, shared_codes, spans_table
 
-    result = shared_codes(model, Query(segment, code or (), top, examples, tokens), text, tokenizer)
+    result = shared_codes(model, Query(segment, code or (), top, examples, tokens), text, tokenizer, trust_code)
     print(json.dumps(result, indent=1) if as_json else spans_table(result).text())

@@ -27,12 +27,13 @@ def data(
     Example: ncp data runs/mine/recipe.yaml --step 1200
     """
     from ...data.pairs.pairs import Pairs
+    from ...data.shards.corpus import Corpus
     from ...train.datasets import dataset_of
     from ..recipe import load_recipe
 
     if row and step is None:
         raise InputError("--row needs --step")
-    loaded = load_recipe(recipe, overrides or [])
+    loaded = load_recipe(recipe, overrides or [], run_code=False)
     steps, batch_size = loaded.train.steps, loaded.train.batch_size
     if step is not None and step > steps:
         raise InputError(f"--step {step} is past the end of the run, which has {steps:,} steps")
@@ -40,6 +41,7 @@ def data(
         raise InputError(f"--row {max(row)} is past the end of the batch, whose last row is {batch_size - 1}")
 
     corpus = dataset_of(loaded)
+    assert isinstance(corpus, Corpus | Pairs)
     if step is None:
         tokenizer = corpus.tokenizer.name if isinstance(corpus, Pairs) else corpus.tokenizer
         print(f"{steps:,} steps of {batch_size:,} windows; tokenizer: {tokenizer or 'not named'}")

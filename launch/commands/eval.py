@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .model_arguments import ComputeType, ModelName, RunCode, Suites, TaskFolder, Tasks, TokenizerName
+from .model_arguments import ComputeType, ModelName, RunCode, Suites, TaskFolder, Tasks, TokenizerName, TrustCode
 
 #: The other ranks wait while the first downloads a model.
 PATIENCE_MINUTES = 240
@@ -42,6 +42,7 @@ def eval(
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Of the choice of shots, and of sampling.")] = 1234,
     precision: ComputeType = None,
     tokenizer: TokenizerName = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Measure loss and concept probes on shards or text, or run benchmarks. By default, on a run's held-out set.
 
@@ -73,6 +74,7 @@ def eval(
         seed=seed,
         precision=precision,
         tokenizer=tokenizer,
+        trust_code=trust_code,
     )
     # Some tasks print.
     with redirect_stdout(sys.stderr), join_ranks(None, PATIENCE_MINUTES) if is_worker() else nullcontext() as ranks:

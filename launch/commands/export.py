@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from .model_arguments import ModelName, Precision, TokenizerName
+from .model_arguments import ModelName, Precision, TokenizerName, TrustCode
 
 READERS = {
     "ncp_olmo3": "the released NCP-ArchPreview format, which the authors' runtime reads too",
@@ -19,6 +19,7 @@ def export(
         Precision | None, typer.Option(help="Convert the weights; by default they keep their type.")
     ] = None,
     tokenizer: TokenizerName = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a model as safetensors, with its config and tokenizer.
 
@@ -26,7 +27,7 @@ def export(
     """
     from ...model.storage.export import export_model
 
-    done = export_model(model, out, precision, tokenizer)
+    done = export_model(model, out, precision, tokenizer, trust_code=trust_code)
     print(f"Wrote {out}: {done.bytes / 1e6:,.1f} MB of {done.dtype} in {READERS[done.model_type]}.")
     if not done.has_tokenizer:
         print("It has no tokenizer, because the model records none; --tokenizer adds one.")

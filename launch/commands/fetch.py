@@ -8,7 +8,7 @@ import typer
 from ...errors import InputError
 from ...settings import require
 from .arguments import Overrides
-from .model_arguments import RunCode, Suites, TaskFolder, Tasks
+from .model_arguments import RunCode, Suites, TaskFolder, Tasks, TrustCode
 
 if TYPE_CHECKING:
     from ..config import Recipe
@@ -29,6 +29,7 @@ def fetch(
     task: Tasks = None,
     task_folder: TaskFolder = None,
     run_code: RunCode = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Download what a recipe or an evaluation needs, for machines without a network that share this one's files.
 
@@ -39,15 +40,15 @@ def fetch(
 
     require(recipe or model or suite or task, "name a recipe, or a --model, --suite or --task")
     require(recipe or not data, "--data needs a recipe")
-    loaded = None if recipe is None else load_recipe(recipe, overrides or [])
+    loaded = None if recipe is None else load_recipe(recipe, overrides or [], run_code=False)
     if benchmarks := choose(suite or [], task or []).benchmarks:
         for name, each in load_tasks(benchmarks, task_folder, run_code).items():
             print(f"task {name}: {sum(len(part.eval_docs) for part in each['tasks'].values()):,} examples")
     for name in model or []:
-        _fetch_model(name)
+        _fetch_model(name, trust_code)
     if loaded is not None:
         if loaded.train.init_from:
-            _fetch_model(loaded.train.init_from)
+            _fetch_model(loaded.train.init_from, loaded.train.trust_code)
         _fetch_tokenizer(loaded.data.tokenizer)
         _fetch_for_adaptation(loaded)
         try:
@@ -57,10 +58,10 @@ def fetch(
     print("On the machines without a network, set HF_HUB_OFFLINE=1, and HF_HOME as it is here.")
 
 
-def _fetch_model(name: str) -> None:
+def _fetch_model(name: str, trust_code: bool) -> None:
     from ...model.storage.loading import open_model
 
-    stored = open_model(name)
+    stored = open_model(name, trust_code)
     print(f"model {name}: {stored.path}")
     _fetch_tokenizer(stored.tokenizer)
 
@@ -74,13 +75,13 @@ def _fetch_tokenizer(name: str | None) -> None:
 
 def _fetch_for_adaptation(recipe: "Recipe") -> None:
     from ...data.pairs.reading import inputs_of
-    from ..adaptation import check_benchmarks
+    from ..endings import check_benchmarks
 
     for name, pairs in recipe.data.pairs.items():
         for each in inputs_of(pairs):
             print(f"pairs {name}: {each.name}")
     if recipe.adapt.has_benchmarks:
-        check_benchmarks(recipe.adapt)
+        check_benchmarks(recipe)
         print(f"benchmarks: {', '.join(recipe.adapt.suites + recipe.adapt.tasks)}")
 
 

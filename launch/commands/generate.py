@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...settings import require
-from .model_arguments import ComputeType, ModelName, TokenizerName
+from .model_arguments import ComputeType, ModelName, TokenizerName, TrustCode
 from .terminal import harmless
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt.")] = False,
     precision: ComputeType = None,
     tokenizer: TokenizerName = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Continue a prompt, printing the text as it is written.
 
@@ -39,7 +40,7 @@ def generate(
     sampling = generation.Sampling(temperature, top_p)
     require(not any(re.search("[\ud800-\udfff]", each) for each in prompt), "--prompt is not UTF-8 text")
     require(top_p == 1 or temperature > 0, "--top-p needs a --temperature above 0")
-    loaded = TextModel.load(model, precision=precision, tokenizer=tokenizer, draft=draft)
+    loaded = TextModel.load(model, precision=precision, tokenizer=tokenizer, draft=draft, trust_code=trust_code)
     rows = [loaded.encode(each) for each in prompt]
     if (longest := max(map(len, rows)) + max_tokens) > loaded.context:
         print(f"note: up to {longest:,} tokens, where the model was trained on {loaded.context:,}", file=sys.stderr)

@@ -32,3 +32,6 @@ TaskFolder = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder o
 RunCode = Annotated[
     bool, typer.Option("--run-code", help="Allow tasks that run what the model writes, with your rights.")
 ]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run the code that a model with parts of its own brings with it.")
+]

@@ -28,7 +28,8 @@ def plan(
     Example: ncp plan ncp-8.9b --gpus 64 --gpu h100
     """
     from ...analysis.planning.plan import make_plan
-    from ...data.shards.corpus import Corpus, short_count
+    from ...data.dataset import short_count
+    from ...data.shards.corpus import Corpus
     from ...errors import InputError
     from ...model.storage.loading import open_model
     from ...train.distributed.memory import GIB
@@ -36,10 +37,8 @@ def plan(
     from ..recipe import load_recipe
 
     loaded = load_recipe(recipe, overrides or [])
-    if loaded.has_base and loaded.adapt.method != "full":
-        print("This is the plan for training all of the model; the recipe freezes most of it.", file=sys.stderr)
     if (source := loaded.train.init_from) and Path(source).exists():
-        loaded.model = task_class(loaded).architecture(loaded, open_model(source))
+        loaded.model = task_class(loaded).architecture(loaded, open_model(source, loaded.train.trust_code))
     elif source:
         print(f"{source} is not a folder here, so this is for the recipe's own model section.", file=sys.stderr)
     if loaded.model.vocab_size is None:
@@ -48,6 +47,8 @@ def plan(
         except InputError:
             loaded.model.vocab_size = ASSUMED_VOCAB_SIZE
             print(f"No shards give model.vocab_size yet, so this is for {ASSUMED_VOCAB_SIZE:,}.", file=sys.stderr)
+    if task_class(loaded)(loaded).freezes:
+        print("This is the plan for training all of the model; the recipe freezes most of it.", file=sys.stderr)
     gpus = loaded.launch.nodes * loaded.launch.ranks_a_node if gpus is None else gpus
     found = make_plan(loaded, gpus, gpu.lower(), mfu)
     if as_json:

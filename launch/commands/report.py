@@ -5,6 +5,7 @@ import typer
 
 from ...settings import require
 from .compare import Baseline, Runs
+from .model_arguments import TrustCode
 
 
 def report(
@@ -17,6 +18,7 @@ def report(
         bool, typer.Option("--spans", help="Add `ncp concepts` for an NCP run. It quotes held-out text.")
     ] = False,
     plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Also save each plot there, as SVG.")] = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write one self-contained HTML file about a run, or about a comparison of runs.
 
@@ -31,7 +33,7 @@ def report(
         with_concepts = [group for group in groups if group.runs[0].recipe["model.concept_layers"]]
         require(with_concepts, "--spans needs a run with concepts")
         group = next((each for each in with_concepts if each.entry.rung == "ncp"), with_concepts[-1])
-        table = spans_table(shared_codes((group.finished or group.runs)[0].path, Query()))
+        table = spans_table(shared_codes((group.finished or group.runs)[0].path, Query(), trust_code=trust_code))
         table = table._replace(title=f"{table.title}, in {group.name}")
     path = (out or Path(runs[-1], "report.html")).expanduser()
     build_report(groups, baseline, table).write(path, plots and plots.expanduser())

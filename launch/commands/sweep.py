@@ -45,4 +45,7 @@ def sweep(
     if diverged := [run.entry.folder for run in runs if execution.has_diverged(run)]:
         print(f"Diverged, and not run again: {', '.join(diverged)}. For the others: ncp compare {folder}")
         raise typer.Exit(1)
-    print(f"{'When the jobs have finished' if left else 'All runs are finished'}: ncp compare {folder}")
+    if not left and any(execution.saved_step(run) < run.recipe.train.steps for run in runs):
+        print("The runs are paused at train.stop_at; without it they go on.")
+    else:
+        print(f"{'When the jobs have finished' if left else 'All runs are finished'}: ncp compare {folder}")

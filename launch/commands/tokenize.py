@@ -121,7 +121,7 @@ def _progress(inputs: int, cap: int | None, opening: str) -> Iterator[Callable[[
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-    from ...data.shards.corpus import short_count
+    from ...data.dataset import short_count
 
     console = Console(stderr=True)
     columns = (BarColumn(20), TextColumn("{task.description}"), TimeRemainingColumn())

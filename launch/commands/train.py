@@ -17,13 +17,12 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     for_slurm = [text for text in overrides or [] if text.startswith("launch.") and not text.startswith(LOCAL_KEYS)]
     if for_slurm and not is_worker():
         print(f"{' '.join(for_slurm)}: only ncp submit uses this, and ncp train runs on this machine alone.")
-    if loaded.adapt.method is not None:
-        from ..adaptation import check_benchmarks, report_adaptation
-
-        if not is_worker():
-            check_benchmarks(loaded.adapt)
-    become_ranks(loaded.launch, ["train", recipe, *(overrides or [])])
     from ...train import loop
+    from ..endings import ending_of
 
-    if loop.train(loaded) >= loaded.train.steps and loaded.adapt.method is not None:
-        report_adaptation(loaded)
+    ending = ending_of(loaded)
+    if not is_worker():
+        ending.check(loaded)
+    become_ranks(loaded.launch, ["train", recipe, *(overrides or [])])
+    if loop.train(loaded) >= loaded.train.steps:
+        ending.report(loaded)

@@ -36,8 +36,8 @@ def _check(recipe: Recipe) -> None:
         "--cpus-per-gpu" not in given or (gpus and "--cpus-per-task" not in given),
         "launch.options: --cpus-per-gpu needs GPUs, and cannot go with --cpus-per-task",
     )
-    origin = ", as launch.options sets them" if given.keys() & {"--ntasks", "--ntasks-per-node", *GPU_OPTIONS} else ""
-    require(not gpus or ranks <= gpus, f"launch.nproc ({ranks}) is above launch.gpus ({gpus}){origin}")
+    cause = ", as launch.options sets them" if given.keys() & {"--ntasks", "--ntasks-per-node", *GPU_OPTIONS} else ""
+    require(not gpus or ranks <= gpus, f"launch.nproc ({ranks}) is above launch.gpus ({gpus}){cause}")
     world, shard_size = launch.nodes * ranks, recipe.train.shard_size
     require(
         world % min(shard_size or world, world) == 0,

@@ -13,7 +13,9 @@ from itertools import count
 from pathlib import Path
 
 from ...errors import InputError
+from ...files import write_files
 from ...model.storage.checkpoint import Checkpoint, Damaged, checkpoints_in
+from ...model.user_code import code_files, stored_name
 from ...settings import require
 from ...train.folder import RunFolder
 from ...train.resuming import refuse_changes, resumed_recipe
@@ -110,14 +112,17 @@ def submit(recipe: Recipe, dry_run: bool = False, check: bool = False) -> str:
     run.check_is_ours()
     if not check:
         refuse_before_queuing(recipe, run)
+    recipe = deepcopy(recipe)
+    for part in recipe.model.parts.values():
+        part.file = str(job / stored_name(part))
     if check:
-        recipe = deepcopy(recipe)
         recipe.run.dir, recipe.train.stop_at, recipe.log.wandb_project = str(job / "run"), None, None
     try:
         job.mkdir(parents=True)
         (job / SCRIPT).write_text(text, encoding="utf-8")
         (job / "recipe.yaml").write_text(resolved_yaml(recipe, with_typed=True), encoding="utf-8")
         _copy_code(PACKAGE, job / "ncp")
+        write_files(job, code_files(recipe.model))
         for log in filter(None, map(options.get, ["--output", "--error"])):
             # Without the folder of its log, a job fails and says nothing.
             if not re.search(r"%\d*[^%xu]", os.path.dirname(log).replace("%%", "")):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...analysis.experiments.records import essentials, read_recipe
 from ...analysis.table import Table
-from ...data.shards.corpus import short_count
+from ...data.dataset import short_count
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token, parameter_count
 from ...model.storage.checkpoint import Checkpoint, checkpoints_in
@@ -17,6 +17,7 @@ from ...settings import require
 from ...train.config import described, differences
 from ...train.distributed.signals import stop_requests
 from ...train.folder import RunFolder
+from ...train.history import names_its_parent
 from ...train.monitoring.reporting import say
 from ..slurm import submit as slurm
 from .planner import PlannedRun, Shards
@@ -34,8 +35,14 @@ def is_finished(run: PlannedRun) -> bool:
 
 def _changes(run: PlannedRun) -> list[str]:
     """The shards are judged by their content, so that they may move. A model to start from brings its architecture."""
-    recipe = run.recipe
-    found = differences(essentials(read_recipe(RunFolder(str(recipe.run.dir)))), essentials(recipe.settings()))
+    recipe, folder = run.recipe, RunFolder(str(run.recipe.run.dir))
+    everything = differences(read_recipe(folder), recipe.settings())
+    found = essentials(everything)
+    if saved := checkpoints_in(folder.checkpoints):
+        if names_its_parent(recipe, Checkpoint(saved[max(saved)])):
+            found.pop("train.init_from", None)
+        if not is_finished(run):  # a run is given the file's keys as overrides, and would prune by them
+            found |= {key: everything[key] for key in everything.keys() - run.typed if key.startswith("checkpoint.")}
     settled = ("model.vocab_size", "train.data_offset", *(["model."] if recipe.train.init_from else []))
     kept = (
         key for key in found if not key.startswith("data.") and (recipe.is_stated(key) or not key.startswith(settled))
@@ -81,7 +88,7 @@ def plan_table(runs: list[PlannedRun], models: list[ModelConfig]) -> Table:
         )
         state = "diverged" if has_diverged(run) else state
         rows.append([run.entry.folder, layers, *sizes, f"{recipe.optim.lr:g}", state])
-    header = ["run", "layers", "parameters", "tokens", "FLOPs", "rate", "state"]
+    header = ["run", "layers", "parameters", "tokens", "FLOPs", "lr", "state"]
     return Table(f"{len(runs)} runs, {total:.3g} FLOPs in all", header, rows)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from ...analysis.experiments.sweep_index import RUNGS
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token, parameter_count
+from ...model.user_code import class_of
 from ...settings import one_of, require
 from ..config import Recipe
 
@@ -17,10 +18,18 @@ FFN_MULTIPLE = 8
 SIZES = ("model.encoder_layers", "model.concept_layers", "model.decoder_layers", "model.ffn_width")
 
 
+def _concept_parts(model: ModelConfig) -> list[str]:
+    """The user's parts that a plain model has no place for."""
+    return [
+        name for name, part in model.parts.items() if name != "block" and getattr(class_of(part), "per", "") != "token"
+    ]
+
+
 def _equal_plain(ncp: ModelConfig, cost: Callable[[ModelConfig], float]) -> dict[str, Any]:
     """The nearest depth. Where one layer is too coarse a step, the feed-forward width makes up the rest."""
     target = cost(replace(ncp, routes="all", mtp=False))
-    plain = replace(ncp, encoder_layers=0, concept_layers=0, routes="none", mtp=False)
+    parts = {name: part for name, part in ncp.parts.items() if name not in _concept_parts(ncp)}
+    plain = replace(ncp, encoder_layers=0, concept_layers=0, routes="none", mtp=False, parts=parts)
 
     def cost_with(depth: int, ffn_width: int = ncp.ffn_width) -> float:
         return cost(replace(plain, decoder_layers=depth, ffn_width=ffn_width))
@@ -47,13 +56,15 @@ def rung_settings(rung: str, recipe: Recipe) -> dict[str, Any]:
         "model.concept_layers": 0,
         "model.decoder_layers": model.encoder_layers + model.decoder_layers,
         "model.routes": "none",
+        **dict.fromkeys(f"model.parts.{name}" for name in _concept_parts(model)),
+        **dict.fromkeys(f"loss.added.{name}" for name in _concept_parts(model) if name in recipe.loss.added),
     }
     if rung == "plain-equal-compute":
         return plain | _equal_plain(model, lambda each: flops_per_token(each, recipe.data.seq_len).total)
     if rung == "plain-equal-parameters":
         return plain | _equal_plain(model, parameter_count)
     olmo = {"optim.name": "adamw", "model.init_std": 0.02, "model.qk_norm": "full"}
-    if recipe.optim.muon_lr is not None:  # the rate of the matrices, which are most of the model
+    if recipe.optim.muon_lr is not None:  # the learning rate of the matrices, which are most of the model
         olmo |= {"optim.lr": recipe.optim.muon_lr, "optim.muon_lr": None}
     return {
         "plain": plain,

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
@@ -14,12 +14,12 @@ from ...errors import InputError
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token
 from ...model.storage.loading import open_model
-from ...settings import one_of, require, suggestion
-from ...train.config import flat
+from ...settings import checked, one_of, require
+from ...train.config import flat, is_code_file
 from ...train.datasets import dataset_of
 from ...train.tasks import task_class
 from ..config import Recipe
-from ..recipe import BUNDLED, find_file, load_recipe, read_yaml
+from ..recipe import BUNDLED, beside, find_file, load_recipe, read_yaml
 from .ladder import SIZES, rung_settings
 
 MOST_RUNS = 1000
@@ -53,40 +53,38 @@ class PlannedRun:
     recipe: Recipe
     #: What `ncp train` takes to make this run.
     arguments: list[str]
-
-
-def _listed(value: Any, key: str) -> list[Any]:
-    values = value if isinstance(value, list) else [value]
-    require(values and not isinstance(value, dict), f"{key} takes one value or a list of them")
-    require(len(set(map(str, values))) == len(values), f"{key} names a value twice")
-    return values
-
-
-def _mapping(value: Any, key: str) -> dict[str, Any]:
-    require(isinstance(value, dict | None), f"{key} must hold keys and values, not {value!r}")
-    return {str(name): each for name, each in (value or {}).items()}
-
-
-def _dotted(value: Any, key: str) -> Settings:
-    """Takes sections, as a recipe has them, as well as dotted keys."""
-    return flat(_mapping(value, key))
+    #: The keys that were typed on the sweep's command line.
+    typed: Collection[str] = ()
 
 
 def read_sweep(path: Path) -> SweepFile:
-    content, known = read_yaml(path), [each.name for each in fields(SweepFile)]
-    sweep = SweepFile()
+    def dotted(settings: Settings) -> Settings:
+        """Takes sections, as a recipe has them, as well as dotted keys."""
+        return {key: beside(path, each) if is_code_file(key) else each for key, each in flat(settings).items()}
+
+    def listed(values: Any, key: str) -> list[Any]:
+        values = values if isinstance(values, list) else [values]
+        require(values, f"{key} takes one value or a list of them")
+        require(len(set(map(str, values))) == len(values), f"{key} names a value twice")
+        return [beside(path, each) if is_code_file(key) else each for each in values]
+
     try:
+        content = read_yaml(path)
         for key, value in content.items():
-            require(key in known, f"unknown key {key}{suggestion(str(key), known)} (a sweep has {', '.join(known)})")
             if key in ("recipes", "rungs", "seeds"):
-                setattr(sweep, key, [str(each) for each in _listed(value, key)])
-            elif key in ("variants", "set_for"):
-                setattr(sweep, key, {name: _dotted(each, key) for name, each in _mapping(value, key).items()})
-            elif key in ("grid", "flops"):
-                setattr(sweep, key, {name: _listed(each, name) for name, each in _dotted(value, key).items()})
-            else:
-                sweep.set = _dotted(value, key)
-        sweep.recipes = [str(find_file(name, path.parent)) for name in sweep.recipes]
+                content[key] = listed(value, key)
+            elif key in ("set", "variants", "set_for", "grid", "flops"):
+                require(isinstance(value, dict | None), f"{key} must hold keys and values, not {value!r}")
+                content[key] = value or {}
+        for key in content.keys() & {"grid", "flops"}:
+            content[key] = {name: listed(each, name) for name, each in flat(content[key]).items()}
+        for key in content.keys() & {"variants", "set_for"}:
+            content[key] = {name: each or {} for name, each in content[key].items()}
+        sweep = checked(SweepFile, content, "")
+        sweep.set, sweep.recipes = dotted(sweep.set), [str(find_file(name, path.parent)) for name in sweep.recipes]
+        sweep.variants, sweep.set_for = (
+            {name: dotted(each) for name, each in group.items()} for group in (sweep.variants, sweep.set_for)
+        )
         sweep.rungs = list(RUNGS) if sweep.rungs == ["all"] else sweep.rungs
         _check(sweep)
     except InputError as error:
@@ -172,7 +170,7 @@ class Planner:
 
     def architecture(self, recipe: Recipe) -> ModelConfig:
         if (source := recipe.train.init_from) and Path(source).exists():
-            return task_class(recipe).architecture(recipe, open_model(source))
+            return task_class(recipe).architecture(recipe, open_model(source, recipe.train.trust_code))
         return replace(recipe.model, vocab_size=recipe.model.vocab_size or self.shards(recipe).vocab_size)
 
     def _sized(self, source: str, settings: Settings) -> Recipe:
@@ -222,5 +220,5 @@ class Planner:
             require(len(name.encode()) <= 200, f"{name} is too long for a folder; name such settings under `variants`")
             overrides = _overrides(settings | {"run.seed": seed, "run.name": name, "run.dir": self.folder / name})
             recipe = load_recipe(source, overrides)
-            planned[name.lower()] = PlannedRun(replace(entry, folder=name), recipe, [source, *overrides])
+            planned[name.lower()] = PlannedRun(replace(entry, folder=name), recipe, [source, *overrides], self.given)
         return list(planned.values())

@@ -58,6 +58,9 @@ class DraftConfig:
 
     def check_target(self, target: ModelConfig) -> None:
         require(
+            "block" not in target.parts, "a drafter starts from the target's blocks, which must be the built-in ones"
+        )
+        require(
             self.layers is not None and self.layers <= target.decoder_layers,
             f"draft.layers ({self.layers}) must be from 1 to the target's {target.decoder_layers} decoder layers, "
             "which they start from",

@@ -13,6 +13,7 @@ from ..block import Attend
 from ..config import ModelConfig
 from ..losses import Labels
 from ..network import Head, LanguageModel
+from ..parameters import declarations
 from ..stack import Taps
 from .config import DraftConfig
 from .network import Drafter
@@ -28,7 +29,7 @@ class Blocks(NamedTuple):
 
 
 def _scrambled(values: Tensor) -> Tensor:
-    """A one-to-one hash of 32-bit numbers, whose products fit int64."""
+    """A one-to-one hash of 32-bit numbers, whose multiplications fit int64."""
     values = values & 0xFFFFFFFF
     for _ in range(3):
         values = (values ^ (values >> 16)) * 0x45D9F3B & 0xFFFFFFFF
@@ -57,6 +58,8 @@ def _attend(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, _: int | No
 
 class AllBlocks:
     """A slot sees the context below its anchor, and all of its own block."""
+
+    is_few = False
 
     def __init__(self, anchors: Tensor, length: int, block: int, dtype: torch.dtype) -> None:
         batch, count = anchors.shape
@@ -124,7 +127,8 @@ class DraftTraining(LanguageModel):
         self.requires_grad_(False)
         del self.head  # modules are prefetched in the order of their making, and it runs last
         self.drafter = Drafter(config, draft)
-        self.head = DistillingHead(config.width, config.vocab, bias=False).requires_grad_(False)
+        self.head = DistillingHead(config).requires_grad_(False)
+        declarations(self)
 
     def slots(self, tokens: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The slots' final states [B, N, block, D], and the target's embeddings and final states [B, T, D]."""

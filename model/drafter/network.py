@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.backend import wide_dtype, widen
-from ..block import Attend, Block
+from ..block import Attend, Block, Layer
 from ..config import ModelConfig
-from ..initial import InitialWeights
+from ..parameters import InitialWeights, constant, linear, normal, parameter, rms_norm
 from ..rope import Rope, rope_tables
-from ..stack import Past
-from ..weights import Weights
+from ..sequence import StackView
+from ..weights import Inheriting, Weights
 from .config import DraftConfig, evenly_spaced
 
 #: The names of a drafter's parameters start with this in a checkpoint.
@@ -28,13 +28,13 @@ MIXER_REACH = 0.1
 class LocalMixer(nn.Module):
     """y_j = k0 * x_j + k1 * x_(j-1) within each block; slot 0 stands in for its own predecessor."""
 
-    def __init__(self, width: int, draft: DraftConfig) -> None:
+    def __init__(self, target: ModelConfig, draft: DraftConfig) -> None:
         super().__init__()
-        self.block, self.group = draft.block, draft.mixer_group
-        self.own = nn.Parameter(torch.empty(width))
-        self.previous = nn.Parameter(torch.empty(width))
-        self.narrow = nn.Linear(width, draft.mixer_rank, bias=False)
-        self.adapt = nn.Linear(draft.mixer_rank, 2 * width // draft.mixer_group, bias=False)
+        self.block, self.group, width = draft.block, draft.mixer_group, target.width
+        self.own = parameter(width, init=constant(1))
+        self.previous = parameter(width, init=constant(0))
+        self.narrow = linear(width, draft.mixer_rank, normal(target.matrix_std), muon=True)
+        self.adapt = linear(draft.mixer_rank, 2 * width // draft.mixer_group, constant(0), muon=True)
 
     def forward(self, x: Tensor) -> Tensor:
         slots = x.reshape(-1, self.block, x.shape[-1] // self.group, self.group)
@@ -46,12 +46,12 @@ class LocalMixer(nn.Module):
 
 
 class DraftBlock(Block):
-    def __init__(self, target: ModelConfig, draft: DraftConfig) -> None:
-        super().__init__(target, None)
-        self.mixers = nn.ModuleList(LocalMixer(target.width, draft) for _ in range(4))
+    def __init__(self, target: ModelConfig, draft: DraftConfig, number: int) -> None:
+        super().__init__(target, None, Layer("drafter", number, None))
+        self.mixers = nn.ModuleList(LocalMixer(target, draft) for _ in range(4))
         if draft.concept:
-            self.concept_norm = nn.RMSNorm(target.width, target.norm_eps)
-            self.concept_gate = nn.Parameter(torch.empty(target.width))
+            self.concept_norm = rms_norm(target.width, target.norm_eps)
+            self.concept_gate = parameter(target.width, init=constant(0))
 
     def forward(  # type: ignore[override]
         self, x: Tensor, rope: Rope, attend: Attend, context: Tensor, forecast: Tensor | None
@@ -68,11 +68,11 @@ class DraftBlock(Block):
 class PathSelector(nn.Module):
     """Scores how well a candidate b follows a token: <P E(b), (Q E(previous)) * sigmoid(R h)> / sqrt(r)."""
 
-    def __init__(self, width: int, rank: int) -> None:
+    def __init__(self, width: int, rank: int, std: float) -> None:
         super().__init__()
-        self.candidate = nn.Linear(rank, width, bias=False)  # P, transposed
-        self.previous = nn.Linear(width, rank, bias=False)  # Q
-        self.state = nn.Linear(width, rank, bias=False)  # R
+        self.candidate = linear(rank, width, constant(0))  # P, transposed
+        self.previous = linear(width, rank, normal(std))  # Q
+        self.state = linear(width, rank, normal(std))  # R
 
     def forward(self, hidden: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
         """[..., D], and embeddings [..., predecessors, D] and [..., K, D] -> [..., predecessors, K]"""
@@ -88,14 +88,14 @@ class Drafter(nn.Module):
         draft.check()
         draft.check_target(target)
         self.target_config, self.config, self.tapped = target, draft, draft.tapped(target)
-        self.context = nn.Linear(len(self.tapped) * target.width, target.width, bias=False)
-        self.context_norm = nn.RMSNorm(target.width, target.norm_eps)
-        self.mask = nn.Parameter(torch.empty(target.width))
-        self.blocks = nn.ModuleList(DraftBlock(target, draft) for _ in range(draft.layers or 0))
-        self.norm = nn.RMSNorm(target.width, target.norm_eps)
-        self.selector = PathSelector(target.width, draft.selector_rank)
+        self.context = linear(len(self.tapped) * target.width, target.width, normal(target.matrix_std))
+        self.context_norm = rms_norm(target.width, target.norm_eps)
+        self.mask = parameter(target.width, init=normal(target.matrix_std))
+        self.blocks = nn.ModuleList(DraftBlock(target, draft, number) for number in range(draft.layers or 0))
+        self.norm = rms_norm(target.width, target.norm_eps)
+        self.selector = PathSelector(target.width, draft.selector_rank, target.matrix_std)
 
-    def forward(self, outputs: Sequence[Tensor], anchors: Tensor, forecast: Tensor | None, view: Past) -> Tensor:
+    def forward(self, outputs: Sequence[Tensor], anchors: Tensor, forecast: Tensor | None, view: StackView) -> Tensor:
         """The final states of the slots, [B, N, block, D].
 
         `outputs` are those of the tapped layers, each [B, T, D]. `anchors` are embeddings [B, N, D], and
@@ -111,22 +111,13 @@ class Drafter(nn.Module):
         return self.norm(x).unflatten(1, (-1, self.config.block))
 
 
-class DrafterStart:
+def first_values(training: nn.Module, drafter: Drafter, seed: int, target: Weights) -> Weights:
     """A target's weights, and a new drafter's: its blocks are decoder layers, whose additions do nothing yet."""
+    layers = evenly_spaced(len(drafter.blocks), drafter.target_config.decoder_layers)
 
-    def __init__(self, target: ModelConfig, draft: DraftConfig, seed: int, weights: Weights) -> None:
-        self.weights, self.random = weights, InitialWeights(target, seed)
-        self.sources = evenly_spaced(draft.layers or 1, target.decoder_layers)
+    def source(name: str) -> str | None:
+        if match := re.fullmatch(r"drafter\.blocks\.(\d+)\.((?:attention|feed_forward).*)", name):
+            return f"decoder.stack.blocks.{layers[int(match[1])]}.{match[2]}"
+        return "decoder.norm.weight" if name == f"{PREFIX}norm.weight" else None if name.startswith(PREFIX) else name
 
-    def rows(self, name: str, shape: Sequence[int], start: int, stop: int) -> Tensor:
-        if not name.startswith(PREFIX):
-            return self.weights.rows(name, shape, start, stop)
-        own = name.removeprefix(PREFIX)
-        if match := re.fullmatch(r"blocks\.(\d+)\.((?:attention|feed_forward).*)", own):
-            source = f"decoder.stack.blocks.{self.sources[int(match[1])]}.{match[2]}"
-            return self.weights.rows(source, shape, start, stop)
-        if own == "norm.weight":
-            return self.weights.rows("decoder.norm.weight", shape, start, stop)
-        if own.endswith((".own", ".previous", ".adapt.weight", ".concept_gate", ".candidate.weight")):
-            return torch.full((stop - start, *shape[1:]), float(own.endswith(".own")))
-        return self.random.rows(name, shape, start, stop)
+    return Inheriting(target, InitialWeights(training, seed), source)

@@ -15,7 +15,7 @@ from ...settings import require
 from ..block import Attend
 from ..inference import generation
 from ..inference.cache import Tape, positions_from
-from ..inference.generation import GREEDY, Sampling, Stop, StopIds, as_set, finite
+from ..inference.generation import GREEDY, Sampling, Stop, StopIds, finite
 from ..network import LanguageModel
 from ..stack import Taps
 from .network import Drafter
@@ -52,6 +52,8 @@ class Proposal(NamedTuple):
 
 class DraftCache:
     """The keys and values of the drafter's context. Slots lie behind it, until later context overwrites them."""
+
+    is_few = True
 
     def __init__(self, drafter: Drafter) -> None:
         self.block = drafter.config.block
@@ -144,12 +146,15 @@ class Speculation:
         prompts: Sequence[Sequence[int]],
         sampling: Sampling,
         seed: int | None,
+        tally: Tally,
     ) -> None:
+        self.tally = tally
         self.model, self.drafter, self.sampling, self.device = model, drafter, sampling, model.head.weight.device
         self.generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
         self.taps, self.starts, self.context = Taps(drafter.tapped), [0] * len(prompts), DraftCache(drafter)
         self.cache, logits = generation.prefill(model, prompts, self.taps)
         self.anchors: list[int] = sampling.draw(finite(logits), self.generator).tolist()
+        self.drawn = [[token] for token in self.anchors]
 
     def slots(self, embedded: Tensor) -> Tensor:
         """The drafter's final states [B, block, D], for the anchors' embeddings."""
@@ -161,8 +166,9 @@ class Speculation:
         self.context.seek(self.starts, count, lengths, self.device)
         return self.drafter([each[:, :count] for each in outputs], embedded, forecast, self.context)[:, 0]
 
-    def advance(self) -> list[list[int]]:
-        """Drafts and verifies one block, and returns each row's new tokens."""
+    def advance(self) -> None:
+        """Drafts and verifies one block."""
+        started = time.perf_counter()
         model, anchors = self.model, torch.tensor(self.anchors, device=self.device)[:, None]
         embedded = model.embed(anchors)
         proposal = select_path(model, self.drafter, self.slots(embedded), embedded, self.sampling, self.generator)
@@ -170,8 +176,9 @@ class Speculation:
         hidden = model.extend(self.cache, torch.cat([anchors, proposal.tokens], 1), taps=self.taps)
         new = verify(finite(model.head(hidden)), proposal, self.sampling, self.generator)
         self.cache.roll_back([start + len(tokens) for start, tokens in zip(self.starts, new, strict=True)])
-        self.anchors = [tokens[-1] for tokens in new]
-        return new
+        self.drawn, self.anchors = new, [tokens[-1] for tokens in new]
+        self.tally.blocks += len(new)
+        self.tally.seconds += time.perf_counter() - started
 
     def select(self, rows: list[int]) -> None:
         self.cache.select(rows)
@@ -197,34 +204,15 @@ def stream(
     require(drafter.target_config == model.config, "the drafter was built for a model of another architecture")
     if not len(prompts) or max_tokens < 1:
         return
-    tally = tally or Tally()
-    batch = Speculation(model, drafter, prompts, sampling, seed)
-    new: list[list[int]] = [[] for _ in prompts]
-    rows, drawn = list(range(len(prompts))), [[token] for token in batch.anchors]
-    steps_before, stop_ids = tally.plain_steps, as_set(eos_id)
-    while True:
-        going = []
-        for place, (row, tokens) in enumerate(zip(rows, drawn, strict=True)):
-            for token in tokens:
-                tally.tokens += bool(new[row])
-                tally.plain_steps = max(tally.plain_steps, steps_before + len(new[row]))
-                if token in stop_ids:
-                    break
-                new[row].append(token)
-                yield row, token
-                if len(new[row]) == max_tokens or (stop is not None and stop(row, new[row])):
-                    break
-            else:
-                going.append(place)
-        if not going:
-            return
-        started = time.perf_counter()
-        if len(going) < len(rows):
-            batch.select(going)
-            rows = [rows[place] for place in going]
-        drawn = batch.advance()
-        tally.blocks += len(rows)
-        tally.seconds += time.perf_counter() - started
+    counts = tally or Tally()
+    steps_before = counts.plain_steps
+
+    def count(earlier: int) -> None:
+        counts.tokens += earlier > 0
+        counts.plain_steps = max(counts.plain_steps, steps_before + earlier)
+
+    batch = Speculation(model, drafter, prompts, sampling, seed, counts)
+    yield from generation.decode(batch, max_tokens, eos_id, stop, count)
 
 
 def speculate(

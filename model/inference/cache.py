@@ -8,13 +8,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from ...kernels.attention import attention, masked_attention, visible
+from ...settings import require
 from ..block import Attend
 from ..concepts import ConceptModel, Signals
+from ..network import LanguageModel
 from ..stack import States
 
 
@@ -60,6 +63,7 @@ class StackCache:
     def seek(self, starts: Sequence[int], count: int, device: torch.device) -> None:
         """The next `count` states of row b sit at starts[b] onwards."""
         self.positions = positions_from(starts, count, device)
+        self.is_few = self.positions.numel() <= 64
         self.first, self.end = min(starts), max(starts) + count
         self.masks: dict[int | None, Tensor | None] = {}
 
@@ -83,11 +87,11 @@ class StackCache:
 
 
 class Cache:
-    """For `LanguageModel.extend`, without gradients."""
+    """The `SequenceView` of rows that grow: for `LanguageModel.extend`, without gradients."""
 
     def __init__(self, batch: int) -> None:
         self.lengths = [0] * batch
-        self.encoder, self.concepts, self.decoder = StackCache(), StackCache(), StackCache()
+        self.encoder, self.concept_stack, self.decoder = StackCache(), StackCache(), StackCache()
         self._encoded, self._signals = Tape(), Tape()
 
     def roll_back(self, lengths: Sequence[int]) -> None:
@@ -99,7 +103,7 @@ class Cache:
     def select(self, rows: Sequence[int]) -> None:
         """Goes on with these rows, in this order. A row may be named several times."""
         self.lengths = [self.lengths[row] for row in rows]
-        pairs = [pair for stack in (self.encoder, self.concepts, self.decoder) for pair in stack.tapes.values()]
+        pairs = [pair for stack in (self.encoder, self.concept_stack, self.decoder) for pair in stack.tapes.values()]
         for tape in chain(*pairs, (self._encoded, self._signals)):
             tape.select(rows)
 
@@ -113,7 +117,7 @@ class Cache:
         self.encoder.seek(self._starts, width, tokens.device)
         self.decoder.seek(self._starts, width, tokens.device)
 
-    def signals(self, concept_model: ConceptModel, encoded: States) -> Signals:
+    def concepts(self, concept_model: ConceptModel, encoded: States) -> tuple[None, Signals]:
         """Runs the concept stack on the chunks that the new tokens complete, if there are any."""
         chunk, device = concept_model.config.chunk, encoded.final.device
         # The last raw output is read by the decoder only, and never pooled.
@@ -125,14 +129,34 @@ class Cache:
         if fresh:
             tokens = positions_from([before * chunk for before in done], fresh * chunk, device)
             final, *raw = self._encoded.read(tokens).unbind(2)
-            self.concepts.seek(done, fresh, device)
-            new = concept_model(States(final, [*raw, final]), self.concepts).signals
+            self.concept_stack.seek(done, fresh, device)
+            new = concept_model(States(final, [*raw, final]), self.concept_stack).signals
             # Entry 0 stays zero, for the positions before the first whole chunk.
             self._signals.write(
-                self.concepts.positions + 1, torch.stack([new.forecast, *new.raw], 2), self.concepts.end + 1
+                self.concept_stack.positions + 1, torch.stack([new.forecast, *new.raw], 2), self.concept_stack.end + 1
             )
         elif not self._signals.values.numel():
             kinds = 1 + concept_model.config.concept_layers * concept_model.stack.keeps_raw
             self._signals.reserve(encoded.final[:, :, None].expand(-1, -1, kinds, -1), 1)
         forecast, *raw = self._signals.read((self.decoder.positions + 1) // chunk).unbind(2)
-        return Signals(forecast, raw, 1)
+        return None, Signals(forecast, raw, 1)
+
+
+_checked: WeakSet[LanguageModel] = WeakSet()
+
+
+@torch.no_grad()
+def refuse_uncacheable(model: LanguageModel) -> None:
+    """A part that mixes positions by itself, as a convolution does, would see only the new ones."""
+    if not model.config.parts or model in _checked:
+        return
+    tokens = torch.arange(3 * model.config.chunk, device=model.embed.weight.device)[None] % model.config.vocab
+    cache, whole = Cache(1), model.hidden(model.embed(tokens))[0].float()
+    stepwise = torch.cat([model.extend(cache, token) for token in tokens.split(1, 1)], 1)
+    tolerance = 0.1 if stepwise.dtype == torch.bfloat16 else 1e-3
+    names = ", ".join(part.class_name for part in model.config.parts.values())
+    require(
+        not (stepwise - whole).norm() > tolerance * whole.norm(),
+        f"this model cannot generate, as its results differ with a cache: {names} may mix positions only by `attend`",
+    )
+    _checked.add(model)

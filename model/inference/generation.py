@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from ...kernels.backend import widen
 from ...settings import require
 from ..network import LanguageModel
 from ..stack import Taps
-from .cache import Cache
+from .cache import Cache, refuse_uncacheable
 
 #: (the prompt's place in the batch, its new tokens so far) -> whether they are complete.
 Stop = Callable[[int, list[int]], bool]
@@ -55,10 +56,6 @@ class Sampling:
 GREEDY = Sampling()
 
 
-def as_set(ids: StopIds) -> set[int]:
-    return set(ids) if isinstance(ids, Collection) else set() if ids is None else {ids}
-
-
 def finite(logits: Tensor) -> Tensor:
     """The likeliest of logits that are not numbers would be a token like any other."""
     broken = logits.amax(-1).isfinite().logical_not().any()
@@ -81,9 +78,77 @@ def prefill(model: LanguageModel, prompts: Sequence[Sequence[int]], taps: Taps |
         all(0 <= token < vocab for prompt in prompts for token in prompt),
         f"a prompt has an id outside the model's vocabulary of {vocab:,}",
     )
+    refuse_uncacheable(model)
     cache, lengths = Cache(len(prompts)), [len(prompt) for prompt in prompts]
     hidden = model.extend(cache, padded(prompts, model.head.weight.device), lengths, taps)
     return cache, model.head(hidden[list(range(len(prompts))), [length - 1 for length in lengths]])
+
+
+class Decoding(Protocol):
+    """A batch of rows under way."""
+
+    #: What each row was last given: any number of tokens, or none.
+    drawn: list[list[int]]
+
+    def advance(self) -> None: ...
+
+    def select(self, rows: list[int]) -> None: ...
+
+
+class OneByOne:
+    def __init__(
+        self, model: LanguageModel, prompts: Sequence[Sequence[int]], sampling: Sampling, seed: int | None
+    ) -> None:
+        self.model, self.sampling, self.device = model, sampling, model.head.weight.device
+        self.generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
+        self.cache, logits = prefill(model, prompts)
+        self.newest: list[int] = sampling.draw(finite(logits), self.generator).tolist()
+        self.drawn, self.phase = [[token] for token in self.newest], self.cache.lengths[0]
+
+    def advance(self) -> None:
+        # A row first waits until its chunks end when the others' do, so the concept stack runs once for them all.
+        model, chunk = self.model, self.model.config.chunk if self.model.config.has_concepts else 1
+        counts = [int((length - self.phase) % chunk == 0) for length in self.cache.lengths]
+        self.phase += 1
+        hidden = model.extend(self.cache, torch.tensor(self.newest, device=self.device)[:, None], counts)
+        tokens = self.sampling.draw(finite(model.head(hidden[:, 0])), self.generator).tolist()
+        self.drawn = [[token] * count for token, count in zip(tokens, counts, strict=True)]
+        self.newest = [new[0] if new else old for new, old in zip(self.drawn, self.newest, strict=True)]
+
+    def select(self, rows: list[int]) -> None:
+        self.cache.select(rows)
+        self.newest = [self.newest[row] for row in rows]
+
+
+def decode(
+    batch: Decoding,
+    max_tokens: int,
+    eos_id: StopIds,
+    stop: Stop | None,
+    on_token: Callable[[int], None] = lambda earlier: None,
+) -> Iterator[tuple[int, int]]:
+    """The one decoding loop. For each token that is used, EOS too, `on_token` gets the number before it in its row."""
+    stop_ids = eos_id if isinstance(eos_id, Collection) else [eos_id]
+    rows, new = list(range(len(batch.drawn))), [list[int]() for _ in batch.drawn]
+    while True:
+        going = []
+        for place, (row, tokens) in enumerate(zip(rows, batch.drawn, strict=True)):
+            for token in tokens:
+                on_token(len(new[row]))
+                if token in stop_ids:
+                    break
+                new[row].append(token)
+                yield row, token
+                if len(new[row]) == max_tokens or (stop is not None and stop(row, new[row])):
+                    break
+            else:
+                going.append(place)
+        if not going:
+            return
+        if len(going) < len(rows):
+            batch.select(going)
+            rows = [rows[place] for place in going]
+        batch.advance()
 
 
 @torch.inference_mode()
@@ -97,37 +162,8 @@ def stream(
     stop: Stop | None = None,
 ) -> Iterator[tuple[int, int]]:
     """Yields (the prompt's place in the batch, a new token) as each is drawn. EOS ends a row and is not yielded."""
-    if not len(prompts) or max_tokens < 1:
-        return
-    device = model.head.weight.device
-    generator = None if seed is None else torch.Generator(device).manual_seed(seed)
-    cache, logits = prefill(model, prompts)
-    chunk = model.config.chunk if model.config.has_concepts else 1
-    new: list[list[int]] = [[] for _ in prompts]
-    stop_ids = as_set(eos_id)
-    rows, counts, phase = list(range(len(prompts))), [1] * len(prompts), cache.lengths[0]
-    while True:
-        going = []
-        drawn = sampling.draw(finite(logits), generator).tolist()
-        for place, (row, token) in enumerate(zip(rows, drawn, strict=True)):
-            if counts[place]:
-                if token in stop_ids:
-                    continue
-                new[row].append(token)
-                yield row, token
-                if len(new[row]) == max_tokens or (stop is not None and stop(row, new[row])):
-                    continue
-            going.append(place)
-        if not going:
-            return
-        if len(going) < len(rows):
-            cache.select(going)
-            rows = [rows[place] for place in going]
-        # A row first waits until its chunks end when the others' do, so the concept stack runs once for them all.
-        counts = [int((length - phase) % chunk == 0) for length in cache.lengths]
-        phase += 1
-        tokens = torch.tensor([new[row][-1:] for row in rows], device=device)
-        logits = model.head(model.extend(cache, tokens, counts)[:, 0])
+    if len(prompts) and max_tokens > 0:
+        yield from decode(OneByOne(model, prompts, sampling, seed), max_tokens, eos_id, stop)
 
 
 def by_row(drawn: Iterable[tuple[int, int]], rows: int) -> list[list[int]]:

@@ -37,9 +37,10 @@ class TextModel:
         precision: str | None = None,
         tokenizer: str | None = None,
         draft: str | Path | None = None,
+        trust_code: bool = False,
     ) -> "TextModel":
         """By default on the GPU in bf16, or else on the CPU in float32."""
-        stored = open_model(name)
+        stored = open_model(name, trust_code)
         loaded = model_tokenizer(stored, tokenizer)
         verify_weights(stored)
         place = placement(device, precision)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..weights import Weights
+from ..weights import Weights, parameter_shapes
 from .checkpoint import WEIGHTS, Checkpoint
 
 #: How peft's names for the parts of a LoRA layer end. The layer computes base + scale * B A.
@@ -28,6 +28,9 @@ class Adapted(Checkpoint):
         with self._lock:
             self._base = self._base or self._open_base(self)
             return self._base
+
+    def holds(self, name: str) -> bool:
+        return name in parameter_shapes(self.config)
 
     def rows(self, name: str, shape: Sequence[int], start: int, stop: int, kind: str = WEIGHTS) -> Tensor:
         """Frozen tensors keep the base's type. Merged ones are float32, as bf16 would round a small update away."""

@@ -7,7 +7,6 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from ...data.config import DataConfig, moved_with
 from ...errors import InputError
-from ..config import ModelConfig, YarnConfig
+from ..config import ModelConfig
 from .manifest import FORMAT_VERSION, Manifest, manifest_digest
 
 MANIFEST, TOKENIZER = "manifest.json", "tokenizer.json"
@@ -66,14 +65,9 @@ def is_checkpoint(path: Path) -> bool:
         return False
 
 
-def config_from_dict(values: dict[str, Any]) -> ModelConfig:
-    if unknown := sorted(values.keys() - {field.name for field in fields(ModelConfig)}):
-        raise InputError(f"the stored model has options that this release does not implement: {', '.join(unknown)}")
-    yarn = values.get("yarn")
-    return ModelConfig(**{**values, "yarn": yarn and YarnConfig(**yarn)})
-
-
 class Checkpoint:
+    """A checkpoint on disk. Opening it reads its manifest alone."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -88,7 +82,7 @@ class Checkpoint:
                 "upgrade ncp-pretrain"
             )
         self.manifest = manifest = Manifest.from_dict(values)
-        self.step, self.config = manifest.step, config_from_dict(manifest.recipe["model"])
+        self.step, self.config = manifest.step, ModelConfig.from_dict(manifest.recipe["model"]).without_added_losses()
         #: Its file or its name on the Hub. `tokenizer_of` reads it.
         self.tokenizer = str(path / TOKENIZER) if TOKENIZER in manifest.files else manifest.tokenizer
         self._open: dict[str, Any] = {}
@@ -104,6 +98,9 @@ class Checkpoint:
     def has_optimizer(self) -> bool:
         """Users delete its files to save room."""
         return any((self.path / name).exists() for name in self.manifest.files if name.startswith(OPTIMIZER))
+
+    def holds(self, name: str) -> bool:
+        return name in self.manifest.shapes[WEIGHTS]
 
     def files(self, with_optimizer: bool) -> list[str]:
         return [name for name in self.manifest.files if with_optimizer or not name.startswith(OPTIMIZER)]

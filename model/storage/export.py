@@ -1,4 +1,4 @@
-"""Writes a model folder, in the first format whose readers compute the model's graph."""
+"""Writes a model folder, in the first format whose readers compute the model's architecture."""
 
 import json
 import shutil
@@ -15,10 +15,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...errors import InputError
+from ...files import write_files
 from ...settings import require
 from ..config import ModelConfig
+from ..user_code import code_files
 from ..weights import Weights, parameter_shapes
-from . import ncp_olmo3
+from . import ncp_olmo3, ncp_pretrain
 from .folder import CONFIG, FORMATS, INDEX, Format, ModelFolder
 from .loading import context_length, dtype_of, open_model, verify_weights
 from .stored_config import read_json
@@ -41,6 +43,7 @@ def export_model(
     precision: str | None = None,
     tokenizer: str | None = None,
     shard_bytes: int = SHARD_BYTES,
+    trust_code: bool = False,
 ) -> Exported:
     """`out` must be new or empty, and is filled in one step at the end. By default each tensor keeps its type."""
     out = Path(out).expanduser().resolve()
@@ -49,7 +52,7 @@ def export_model(
         f"{out} exists and is not an empty folder; an export overwrites nothing",
     )
     dtype = dtype_of(precision) if precision else None
-    stored = open_model(name)
+    stored = open_model(name, trust_code)
     loaded = model_tokenizer(stored, tokenizer) if tokenizer or stored.tokenizer else None
     ids = loaded.token_ids() if loaded else read_json(stored.path / CONFIG) if isinstance(stored, ModelFolder) else {}
     verify_weights(stored)
@@ -77,8 +80,9 @@ def write_folder(
     shard_bytes: int = SHARD_BYTES,
 ) -> Exported:
     """Writes the config and the weights, without the block that only training uses."""
-    config = replace(config, mtp=False)
-    layout = next(each for each in FORMATS if each.fits(config))
+    config = replace(config.without_added_losses(), mtp=False)
+    layout: Format = ncp_pretrain if config.parts else next(each for each in FORMATS if each.fits(config))
+    write_files(folder, code_files(config))
     sizes = _write_shards(folder, _tensors(layout, config, weights, dtype), shard_bytes)
     kind = str(sizes.most_common(1)[0][0]).removeprefix("torch.")
     # Left out, these would be given the ids of another tokenizer by transformers.

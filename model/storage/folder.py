@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..config import ModelConfig
+from ..user_code import trust
 from ..weights import parameter_shapes
 from . import ncp_olmo3, ncp_pretrain, olmo3
 from .stored_config import check_switches, read_json, refuse
@@ -60,11 +61,13 @@ def _listed(names: Sequence[str]) -> str:
 class ModelFolder:
     """Checks every tensor's name and shape on opening, and reads only the rows asked for."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, trust_code: bool = False) -> None:
         self.path = path
         stored = read_json(path / CONFIG)
         layout = format_of(stored)
         self.config = layout.read_config(stored)
+        if trust_code:
+            trust(self.config, path)
         self.tokenizer = str(path / "tokenizer.json") if (path / "tokenizer.json").exists() else None
         self._parts = {
             name: {
@@ -107,6 +110,9 @@ class ModelFolder:
         file, key = self._places[stored]
         with safe_open(file, "pt") as tensors:
             return tensors.get_tensor(key) if rows is None else tensors.get_slice(key)[rows]
+
+    def holds(self, name: str) -> bool:
+        return name in self._parts
 
     def rows(self, name: str, shape: Sequence[int], start: int, stop: int) -> Tensor:
         parts = self._parts[name]

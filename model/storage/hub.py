@@ -5,6 +5,7 @@ from typing import Any
 
 from ...data.tokenize.tokenizer_files import HUB_FILES, is_hub_name
 from ...errors import InputError
+from ..user_code import STORED_FILES
 from .folder import CONFIG, INDEX, format_of, weight_files
 from .stored_config import read_json
 
@@ -19,13 +20,13 @@ def is_hub_model(name: str) -> bool:
     return bool(slash) and owner not in LOCAL_FOLDERS and is_hub_name(name)
 
 
-def download_model(name: str, **options: Any) -> Path:
+def download_model(name: str, trust_code: bool = False, **options: Any) -> Path:
     """The model's folder in the Hub's cache. Without a network, that is what an earlier call left there."""
     folder = _download(name, [CONFIG, INDEX], options)
     # A model that we cannot run is refused before its weights are fetched.
     stored = read_json(folder / CONFIG)
     format_of(stored).read_config(stored)
-    return _download(name, [*FILES, *weight_files(folder)], options)
+    return _download(name, [*FILES, *weight_files(folder), *[STORED_FILES] * trust_code], options)
 
 
 def _download(name: str, files: list[str], options: dict[str, Any]) -> Path:

@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from ...errors import InputError
 from ...settings import one_of
 from ..network import LanguageModel
+from ..user_code import trust
 from ..weights import build_empty, fill
 from .adapted import Adapted, is_adapted
 from .base import BASE_FOLDER, places_of, weights_digest
@@ -20,29 +21,31 @@ from .stored_config import number, read_json
 StoredModel = ModelFolder | Checkpoint
 
 
-def open_model(name: str | Path) -> StoredModel:
+def open_model(name: str | Path, trust_code: bool = False) -> StoredModel:
     """Opens a model folder, a checkpoint, a run's newest checkpoint or a Hub name, without reading its weights.
 
     Only a string can be a Hub name. The result's `path` opens the same model again without the network.
     """
     if isinstance(name, str) and is_hub_model(name):
-        return ModelFolder(download_model(name))
+        return ModelFolder(download_model(name, trust_code), trust_code)
     path = Path(name).expanduser()
     if (path / CONFIG).is_file():
-        return ModelFolder(path)
+        return ModelFolder(path, trust_code)
     if (path / MANIFEST).is_file() or (path.parent.name == "checkpoints" and path.is_dir()):
-        return _open_checkpoint(path)
+        return _open_checkpoint(path, trust_code)
     if saved := checkpoints_in(path / "checkpoints"):
-        return _open_checkpoint(saved[max(saved)])
+        return _open_checkpoint(saved[max(saved)], trust_code)
     if path.is_dir():
         raise InputError(f"{path} holds no model: it has no {CONFIG}, {MANIFEST} or checkpoints")
     raise InputError(f"there is no model folder, checkpoint or run at {path}")
 
 
-def _open_checkpoint(path: Path) -> Checkpoint:
+def _open_checkpoint(path: Path, trust_code: bool) -> Checkpoint:
     stored = Checkpoint(path)
     if stored.manifest.recipe.get("draft", {}).get("layers"):
         raise InputError(f"{path} holds a drafter, not a model: it is used by ncp generate ITS_TARGET --draft {path}")
+    if trust_code:
+        trust(stored.config, path)
     return Adapted(path, open_base) if is_adapted(stored) else stored
 
 
@@ -94,9 +97,10 @@ def build_model(
 
 
 def load_model(
-    name: str | Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    name: str | Path, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32, trust_code: bool = False
 ) -> LanguageModel:
-    stored = open_model(name)
+    """`trust_code` runs the code that a model with parts of its own brings with it."""
+    stored = open_model(name, trust_code)
     verify_weights(stored)
     return build_model(stored, device, dtype)
 

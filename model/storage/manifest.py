@@ -41,11 +41,13 @@ class Cost:
     tokens: float = 0
     flops: float = 0
     seconds: float = 0
-    #: The model that it counts from, if that one's own cost is not known.
+    #: The model that it counts from, if that one's own cost is not known, and what identifies that model.
     since: str | None = None
+    since_digest: str | None = None
 
     def plus(self, tokens: float, flops_per_token: float, seconds: float) -> "Cost":
-        return Cost(self.tokens + tokens, self.flops + tokens * flops_per_token, self.seconds + seconds, self.since)
+        flops = self.flops + tokens * flops_per_token
+        return replace(self, tokens=self.tokens + tokens, flops=flops, seconds=self.seconds + seconds)
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class History:
 
     #: Added to the run's own counts of tokens and seconds, this gives all that its weights have cost.
     inherited: Cost = Cost()
-    #: The digest of the manifest that it branched from.
+    #: What identifies the model that it branched from: a checkpoint's `sha256`, or a digest of a folder's weights.
     parent: str | None = None
     changes: tuple[Change, ...] = ()
     rewarm: Rewarm | None = None

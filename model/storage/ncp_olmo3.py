@@ -40,7 +40,7 @@ SIZES = {
     "window_attn_skip_freq": "full_attention_every",
 }
 
-#: Switches of the graph, with the one value of each that we implement.
+#: Switches of the architecture, with the one value of each that we implement.
 SWITCHES: dict[str, Any] = {
     "conceptlm_backbone": "olmo3",
     "tie_word_embeddings": False,
@@ -167,7 +167,7 @@ def read_config(stored: Mapping[str, Any]) -> ModelConfig:
 
 
 def fits(config: ModelConfig) -> bool:
-    """Whether the authors' runtime computes this graph. It takes `softmax` and then merges raw logits."""
+    """Whether the authors' runtime computes this architecture. It takes `softmax` and then merges raw logits."""
     theirs = replace(config, last_layer_full=False)
     depths = config.encoder_layers, config.concept_layers, config.decoder_layers
     return (

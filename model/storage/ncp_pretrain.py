@@ -1,12 +1,12 @@
 """Our own folder format, for the models that another program would misread in its format."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ...errors import InputError
 from ..config import ModelConfig
-from .checkpoint import config_from_dict
+from ..user_code import stored_name
 from .stored_config import number
 
 MODEL_TYPE = "ncp_pretrain"
@@ -22,12 +22,14 @@ def stored_tensors(name: str, shape: tuple[int, ...], config: ModelConfig) -> di
 
 
 def write_config(config: ModelConfig, context: int) -> dict[str, Any]:
+    # Where the files lay on this machine is nobody's business.
+    parts = {name: replace(part, file=stored_name(part)) for name, part in config.parts.items()}
     return {
         "architectures": ["NCPForCausalLM"],
         "model_type": MODEL_TYPE,
         "format_version": FORMAT_VERSION,
         "max_position_embeddings": context,
-        "model": asdict(config),
+        "model": asdict(replace(config, parts=parts)),
     }
 
 
@@ -38,7 +40,7 @@ def read_config(stored: Mapping[str, Any]) -> ModelConfig:
             "upgrade ncp-pretrain"
         )
     try:
-        config = config_from_dict(stored["model"])
+        config = ModelConfig.from_dict(stored["model"])
         config.check()
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"the model section of config.json is missing or damaged: {error}") from None

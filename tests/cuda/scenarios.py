@@ -79,8 +79,8 @@ def on_the_second_gpu():
 
     model = new_model(SMALL, device="cuda:1", dtype=torch.bfloat16)
     tokens = torch.zeros(2, 80, dtype=torch.int64, device="cuda:1")
-    losses = model(tokens, Labels.of(tokens)).losses
-    (losses.head + losses.ncp + losses.vq).backward()
+    losses = model(tokens, Labels.of(tokens))
+    (losses.head + losses.sums["ncp"] + losses.sums["vq"]).backward()
     generate(model, [[1] * 80], 5)
     return {"current": torch.cuda.current_device()}
 

@@ -1,5 +1,7 @@
 """Steps of the real-size recipes. The null GPU shows what they ask of a device, and nothing of its speed."""
 
+from pathlib import Path
+
 import pytest
 from scenarios import seen_in, steps
 
@@ -28,6 +30,17 @@ def test_launches_at_190m(name, overrides, world, most):
     step = sound_steps(name, overrides, world)["step"]
     assert 1000 < step["launches"] <= most
     assert step["cudnn_launches"] > 0  # full attention on Hopper
+
+
+def test_the_users_parts_are_compiled_and_add_no_wait():
+    root, parts = Path(__file__).parents[2], []
+    for name, file, class_name in [
+        ("block", "tests/support/own_parts.py", "PreNormBlock"),
+        ("pooling", "examples/attention_pooling.py", "AttentionPooling"),
+        ("next_code", "examples/next_code_loss.py", "NextCodeLoss"),
+    ]:
+        parts += [f"model.parts.{name}.file={root / file}", f"model.parts.{name}.class_name={class_name}"]
+    sound_steps("ncp-190m", [*TWO_OF_16, *parts], 2)
 
 
 def test_the_papers_recipe_on_64_gpus():

@@ -14,7 +14,7 @@ from stored_models import TEXT, command, text_model
 from ncp.analysis.benchmarks import run_benchmarks
 from ncp.data.pairs.template import Template
 from ncp.errors import InputError
-from ncp.launch import adaptation
+from ncp.launch import endings
 from ncp.launch.recipe import load_recipe
 from ncp.model import TextModel
 
@@ -44,7 +44,7 @@ def test_a_finished_run_reports_what_changed_and_keeps_its_benchmarks(arguments,
     assert report["losses"]["target"]["change"] < 0
     assert f"{report['losses']['target']['change']:+.4f}" in said and "general  not measured" in said
 
-    monkeypatch.setattr(adaptation, "evaluate", None)
+    monkeypatch.setattr(endings, "evaluate", None)
     assert command("train", *arguments).endswith(said[said.index("Held-out loss, after") :])
     assert TextModel.load(tmp_path / "run").generate(["The"], 5)[0] in command(
         "generate", tmp_path / "run", "--prompt", "The", "--max-tokens", 5, "--temperature", 0

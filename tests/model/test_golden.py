@@ -21,12 +21,12 @@ def test_matches_the_authors_code(name):
     torch.testing.assert_close(output.concepts.signals.forecast, expected["predicted"], **close)
     assert torch.equal(output.concepts.codes, expected["codes"])
 
-    losses = model(tokens, Labels.of(tokens)).losses
+    losses = model(tokens, Labels.of(tokens))
     batch, length = tokens.shape
     concepts = length // model.config.chunk
     torch.testing.assert_close(losses.head / (batch * (length - 1)), expected["ntp_loss"])
-    torch.testing.assert_close(losses.ncp / (batch * (concepts - 1)), expected["ncp_loss"])
-    torch.testing.assert_close(losses.vq / (batch * concepts), expected["vq_loss"])
+    torch.testing.assert_close(losses.sums["ncp"] / (batch * (concepts - 1)), expected["ncp_loss"])
+    torch.testing.assert_close(losses.sums["vq"] / (batch * concepts), expected["vq_loss"])
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from ncp.kernels.attention import visible
 from ncp.model import Labels, ModelConfig, new_model
 from ncp.model.config import YarnConfig
 from ncp.model.cost import flops_per_token, parameter_count
-from ncp.model.initial import InitialWeights
 from ncp.model.losses import concept_losses
+from ncp.model.parameters import InitialWeights
 from ncp.model.storage.ncp_olmo3 import stored_tensors
-from ncp.model.weights import parameter_shapes
+from ncp.model.weights import build_empty, parameter_shapes
 
 RELEASED = ModelConfig(vocab_size=100_278, qk_norm="full")
 
@@ -84,17 +84,17 @@ def reached(model, loss):
 @pytest.mark.parametrize("variant", ["default", "released", "within", "no_routes"])
 def test_each_loss_reaches_only_its_parameters(variant):
     model, tokens = lively_model(**VARIANTS[variant]), random_tokens(2, 19)
-    losses = model(tokens, Labels.of(tokens)).losses
+    losses = model(tokens, Labels.of(tokens))
     names = {name for name, _ in model.named_parameters()}
     assert reached(model, losses.head) == names
-    assert reached(model, losses.ncp) == {n for n in names if n.startswith(("embed.", "encoder.", "concepts."))}
-    assert reached(model, losses.vq) == {"concepts.codebooks"}
+    assert reached(model, losses.sums["ncp"]) == {n for n in names if n.startswith(("embed.", "encoder.", "concepts."))}
+    assert reached(model, losses.sums["vq"]) == {"concepts.codebooks"}
 
 
 def test_the_ncp_target_gets_no_gradient():
     model, tokens = lively_model(), random_tokens(1, 12)
     concepts = model(tokens).concepts
-    (grad,) = torch.autograd.grad(concept_losses(concepts, Labels.of(tokens), 4)[0], concepts.pooled)
+    (grad,) = torch.autograd.grad(concept_losses(concepts, Labels.of(tokens), 4)["ncp"], concepts.pooled)
     assert grad[:, :-1].any()
     assert not grad[:, -1].any()
 
@@ -103,18 +103,19 @@ def test_padding_counts_in_no_loss():
     model, tokens = lively_model(torch.float64), random_tokens(3, 20)
     lengths = [20, 11, 3]
     real = torch.arange(20) < torch.tensor(lengths)[:, None]
-    padded = model(tokens, Labels.of(tokens, real), z_weight=0.1).losses
+    padded = model(tokens, Labels.of(tokens, real), z_weight=0.1)
     rows = [tokens[i : i + 1, :length] for i, length in enumerate(lengths)]
-    alone = [model(row, Labels.of(row), z_weight=0.1).losses for row in rows]
-    for term in "head", "ncp", "vq":
-        torch.testing.assert_close(getattr(padded, term), sum(getattr(each, term) for each in alone))
+    alone = [model(row, Labels.of(row), z_weight=0.1) for row in rows]
+    torch.testing.assert_close(padded.head, sum(each.head for each in alone))
+    for term in "ncp", "vq":
+        torch.testing.assert_close(padded.sums[term], sum(each.sums[term] for each in alone))
 
 
 def test_head_loss_is_cross_entropy_plus_z_loss():
     model, tokens = lively_model(), random_tokens(2, 13)
     logits = model(tokens).logits[:, :-1]
     expected = F.cross_entropy(logits.mT, tokens[:, 1:], reduction="sum") + 0.3 * (logits.logsumexp(-1) ** 2).sum()
-    torch.testing.assert_close(model(tokens, Labels.of(tokens), z_weight=0.3).losses.head, expected)
+    torch.testing.assert_close(model(tokens, Labels.of(tokens), z_weight=0.3).head, expected)
 
 
 def test_multi_token_prediction_sees_the_next_token_and_predicts_the_one_after():
@@ -125,7 +126,7 @@ def test_multi_token_prediction_sees_the_next_token_and_predicts_the_one_after()
         return model.head(model.mtp(model.hidden(embedded)[0], embedded))[0]
 
     expected = F.cross_entropy(logits(tokens)[:-2], tokens[0, 2:], reduction="sum")
-    torch.testing.assert_close(model(tokens, Labels.of(tokens)).losses.mtp, expected)
+    torch.testing.assert_close(model(tokens, Labels.of(tokens)).sums["mtp"], expected)
     changed = tokens.index_fill(1, torch.tensor(7), (tokens[0, 7] + 1) % 53)
     assert ((logits(changed) - logits(tokens)).abs().amax(-1) > 1e-11).tolist() == [False] * 6 + [True] * 6
 
@@ -164,7 +165,7 @@ def test_initial_values():
     assert not torch.equal(weights["embed.weight"], weights["head.weight"])
     assert not torch.equal(weights["embed.weight"], new_model(config, seed=4).embed.weight)
     for start, stop in (0, 1), (60, 131), (448, 500), (500, 500):
-        rows = InitialWeights(config, 3).rows("embed.weight", (500, 240), start, stop)
+        rows = InitialWeights(build_empty(config), 3).rows("embed.weight", (500, 240), start, stop)
         assert torch.equal(rows, weights["embed.weight"][start:stop])
 
 
@@ -178,8 +179,8 @@ def test_flops_agree_with_pytorchs_counter(variant, monkeypatch):
         return 2 * math.prod(left) * right[1]
 
     with FlopCounterMode(display=False, custom_mapping={aten.addmm_: in_place_product}) as counter:
-        losses = model(tokens, Labels.of(tokens)).losses
-        (losses.head + (losses.mtp if config.mtp else 0)).backward()
+        losses = model(tokens, Labels.of(tokens))
+        (losses.head + (losses.sums["mtp"] if config.mtp else 0)).backward()
     counts = counter.get_flop_counts()["Global"]
     flops = flops_per_token(config, 24)
     assert sum(counts.get(op, 0) for op in (aten.mm, aten.addmm, aten.addmm_, aten.bmm)) == pytest.approx(

@@ -12,7 +12,7 @@ from runs import small_recipe
 from torch.distributed.tensor import DTensor
 
 from ncp.data.shards import sources
-from ncp.model.initial import InitialWeights
+from ncp.model.parameters import InitialWeights
 from ncp.model.weights import build_empty
 from ncp.train.config import TrainConfig
 from ncp.train.distributed.node import allow_sockets
@@ -47,7 +47,7 @@ def rows_of(state):
 
 def initial_weights(config, shard_size):
     with join_ranks(shard_size) as ranks:
-        model = sharded(config, InitialWeights(config, 7).rows, ranks, TrainConfig())
+        model = sharded(config, InitialWeights(build_empty(config), 7).rows, ranks, TrainConfig())
         return {name: whole(each) for name, each in model.named_parameters()}
 
 

@@ -241,7 +241,7 @@ def test_a_full_disk_is_named_with_the_path(shards, paused, name, monkeypatch):
     real = Path.open
 
     def opened(path, mode="r", *arguments, **options):
-        return real(Path("/dev/full") if path.name == name and mode in "wa" else path, mode, *arguments, **options)
+        return real(Path("/dev/full") if path.name == name and mode[0] in "wa" else path, mode, *arguments, **options)
 
     monkeypatch.setattr(Path, "open", opened)
     with pytest.raises(InputError, match=f"cannot write {paused}/{name.strip('.').removesuffix('.partial')}: No space"):
@@ -268,3 +268,32 @@ def test_a_resume_on_remote_shards_does_not_open_them_all_again(tmp_path):
     finally:
         server.stop()
     assert len(first) == 41 and "mix.txt" not in asked and len(set(asked)) <= 8 + 4
+
+
+def test_the_climb_of_an_extension_starts_from_the_last_learning_rate(shards, tmp_path):
+    run(shards, tmp_path, {"train.stop_at": 4})
+    command("train", tmp_path, "train.steps=40", "optim.rewarm_steps=20", "train.stop_at=7")
+    lrs = [row["lr"] for row in rows(tmp_path)][3:]
+    assert lrs == sorted(lrs) and lrs[-1] < 1.3 * lrs[0]
+
+
+def test_a_failed_extension_leaves_the_finished_run(shards, tmp_path):
+    finished = results(run(shards, tmp_path))
+    with pytest.raises(InputError, match="diverged"):
+        command("train", tmp_path, "train.steps=12", "optim.lr=1e12", "optim.rewarm_steps=1")
+    assert results(run(shards, tmp_path)) == finished
+    assert not RunFolder(tmp_path).about()["failure"] and load_recipe(tmp_path).train.steps == 6
+
+
+def test_what_a_run_derived_does_not_pass_to_another_made_from_its_recipe(shards, tmp_path):
+    parent = run(shards, tmp_path / "parent", {"checkpoint.every": 2, "checkpoint.keep": None})
+    early, late = (parent / f"checkpoints/step-0000000{step}" for step in (2, 4))
+    going_on = {"train.init_with": "progress", "train.batch_size": 3}
+    first = run(shards, tmp_path / "first", going_on | {"train.init_from": early})
+    command("train", first, f"train.init_from={late}", f"run.dir={tmp_path / 'second'}")
+    assert_same_run(tmp_path / "second", run(shards, tmp_path / "typed", going_on | {"train.init_from": late}))
+
+    lora = f"train.init_from={parent}", f"data.paths={shards}", "data.dtype=uint16", "adapt.method=lora"
+    command("train", "adapt-small", *lora, "data.seq_len=18", "train.steps=1", f"run.dir={tmp_path / 'lora'}")
+    full = load_recipe(tmp_path / "lora", ["adapt.method=full", "run.dir=other"])
+    assert full.optim.lr == full.adapt.method_lr["full"] != full.adapt.method_lr["lora"]

@@ -58,7 +58,7 @@ def keep_freed_memory() -> None:
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """From the data sheet for a known GPU in bf16; otherwise the best of many large products here."""
+    """From the data sheet for a known GPU in bf16; otherwise the best of many large matmuls here."""
     if device.type == "cuda" and dtype == torch.bfloat16:
         name = torch.cuda.get_device_name(device).lower()
         for key, gpu in GPUS.items():

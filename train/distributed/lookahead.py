@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from threading import Event
 from typing import NamedTuple
 
-from ...data.shards.corpus import Batch
+from ...data.dataset import Batch
 from ...errors import InputError
 from ..micro_batches import Split
 from ..trainer import Trainer

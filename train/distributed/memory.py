@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...kernels.cross_entropy import rows_a_slice
-from ...model.weights import parameter_shapes
+from ...model.weights import build_empty, parameter_shapes
 from ..config import TrainRecipe
 from ..micro_batches import micro_batch_rows
 from ..optim import muon
-from ..optim.optimizer import takes_muon
+from ..optim.optimizer import muon_names
+from ..tasks import task_class
 from .compute_weights import BUCKET_VALUES
 from .sharding import blocks_a_unit, uses_fsdp
 
@@ -56,8 +57,9 @@ class Layout:
         return replace(self, recipe=replace(self.recipe, train=replace(self.recipe.train, **settings)))
 
     def muon_shapes(self) -> list[muon.Shape]:
-        shapes = parameter_shapes(self.recipe.model).items()
-        return [(shape[0], shape[1]) for name, shape in shapes if takes_muon(self.recipe.optim, name, len(shape))]
+        model = build_empty(self.recipe.model)
+        shapes = (model.get_parameter(name).shape for name in muon_names(model, self.recipe.optim))
+        return [(height, width) for height, width in shapes]
 
 
 def _block_bytes(layout: Layout, recompute: str) -> float:
@@ -168,7 +170,7 @@ def usable_bytes(gpu_bytes: float) -> float:
 
 def best_micro_batch(layout: Layout, usable: float) -> int:
     """The largest that fits, unless a smaller one saves more in padding. It is 1 if none fits."""
-    if layout.recipe.draft.layers is not None:  # whose memory is not modelled
+    if not task_class(layout.recipe).has_planned_memory:
         return 1
     share = -(-layout.recipe.train.batch_size // layout.world)
 

@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from ...model.block import Block
-from ...model.network import Head
 from ...model.storage.checkpoint import shard_rows
 from ...model.storage.loading import placement
 from ..config import TrainConfig
@@ -40,14 +39,14 @@ def blocks_of(model: nn.Module) -> list[Block]:
 
 
 def _keep_narrow(width: int, _: object, op: Any, *args: Any, **__: Any) -> CheckpointPolicy:
-    """Keeps what is dear to compute and cheap to hold: attention, and products as wide as the model."""
-    narrow_product = op is torch.ops.aten.mm.default and args[1].shape[1] == width
-    keep = narrow_product or "attention" in str(op) or "attn" in str(op)
+    """Keeps what is slow to compute and small to hold: attention, and matmul results as wide as the model."""
+    narrow_matmul = op is torch.ops.aten.mm.default and args[1].shape[1] == width
+    keep = narrow_matmul or "attention" in str(op) or "attn" in str(op)
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def _recomputed(block: Block, options: dict[str, Any], *args: Any) -> Tensor:
-    return checkpoint(type(block).forward, block, *args, use_reentrant=False, preserve_rng_state=False, **options)
+    return checkpoint(type(block).forward, block, *args, use_reentrant=False, **options)
 
 
 def compile_and_recompute(
@@ -55,9 +54,10 @@ def compile_and_recompute(
 ) -> None:
     """Replaces each block's `forward`, which leaves names as they are and FSDP's hooks outside the graph."""
     blocks = blocks_of(model)
-    options = {}
+    # Only a block of the user's may draw random numbers.
+    options: dict[str, Any] = {"preserve_rng_state": "block" in blocks[0].config.parts}
     if recompute == "selective":
-        policy = partial(_keep_narrow, blocks[0].attention_norm.normalized_shape[0])
+        policy = partial(_keep_narrow, blocks[0].config.width)
         options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
     if compiled:
         # Blocks share graphs: one for each length, kind of attention, and training or validation.
@@ -77,7 +77,7 @@ def blocks_a_unit(block_values: float) -> int:
 def _units(model: nn.Module) -> Iterator[list[Any]]:
     """In the order in which they run."""
     for module in model.modules():
-        if isinstance(module, nn.Embedding | Head):
+        if module is model.embed or module is model.head:
             yield [module]
         elif isinstance(module, nn.ModuleList) and (blocks := [each for each in module if isinstance(each, Block)]):
             size = blocks_a_unit(sum(each.numel() for each in blocks[0].parameters()))
@@ -125,8 +125,13 @@ def micro_batch(model: nn.Module, config: TrainConfig, is_last: bool) -> Iterato
             copies.put_back()
 
 
-def reshard(model: nn.Module) -> None:
-    """Lets go of the weights that a forward pass with no backward pass leaves in place of the model's own."""
+@contextmanager
+def measuring(model: nn.Module) -> Iterator[None]:
+    """Around forward passes with no backward pass, which leave gathered or narrow weights in place of the model's."""
+    with torch.no_grad():
+        model.eval()
+        yield
+        model.train()
     if copies := getattr(model, "compute_weights", None):
         copies.put_back()
     for module in model.modules():

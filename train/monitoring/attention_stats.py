@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...kernels.attention import visible
 from ...model.block import Attention
-from ..distributed.sharding import reshard
+from ..distributed.sharding import measuring
 from ..objective import Objective, Sequences
 
 #: Queries scored at once, which bounds the memory.
@@ -36,19 +36,21 @@ def layer_name(path: str) -> str:
     return f"{path.split('.')[0]}.{next(part for part in path.split('.') if part.isdigit())}"
 
 
-@torch.no_grad()
 def attention_stats(
     model: nn.Module, objective: Objective, sample: Sequences, device: torch.device
 ) -> dict[str, float]:
     """The largest values that any rank sees on its sample of the batch."""
     found: dict[str, Tensor] = {}
-    layers: list[tuple[str, nn.Module]] = [(n, m) for n, m in model.named_modules() if isinstance(m, Attention)]
+    layers: list[tuple[str, nn.Module]] = [
+        (name, each) for name, each in model.named_modules() if isinstance(each, Attention) and ".blocks." in name
+    ]
     hooks = [each.register_forward_pre_hook(partial(_measure, found, layer_name(name))) for name, each in layers]
-    with torch.compiler.set_stance("force_eager"):
+    with measuring(model), torch.compiler.set_stance("force_eager"):
         objective(model, sample.to(device), [1.0] * len(objective.names))
     for hook in hooks:
         hook.remove()
-    reshard(model)
+    if not found:  # blocks of the user's need not use our attention
+        return {}
     values = torch.stack(list(found.values()))
     if not sample.labels.real.any():
         values.fill_(-torch.inf)

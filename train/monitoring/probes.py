@@ -78,7 +78,7 @@ def _swapped_losses(model: LanguageModel, concepts: ConceptModel, batch: Sequenc
     none = Signals(torch.zeros_like(other.forecast), [torch.zeros_like(each) for each in other.raw], other.rate)
     for signals in other, none:
         with _watching({concepts: lambda _, __, output, signals=signals: output._replace(signals=signals)}):
-            losses = model(*batch).losses.ntp
+            losses = model(*batch).ntp
         yield losses.double().sum(1)
 
 
@@ -102,7 +102,7 @@ def probe(
         if concepts is not None:
             hooks[concepts] = partial(_add_concepts, sums, batch)
         with _watching(hooks):
-            own = model(*batch).losses.ntp.double().sum(1)
+            own = model(*batch).ntp.double().sum(1)
         if concepts is not None:
             other, none = _swapped_losses(model, concepts, batch, donor.tokens.to(device))
             targets, is_other = (batch.labels.targets != IGNORE).sum(1), donor.is_other.to(device)

@@ -5,10 +5,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...data.shards.corpus import HeldOutSet, share
+from ...data.dataset import HeldOutSet, share
 from ..config import TrainConfig
 from ..distributed.ranks import Ranks
-from ..distributed.sharding import reshard
+from ..distributed.sharding import measuring
 from ..micro_batches import micro_batch_rows, split
 from ..objective import Objective
 from .probes import Donors, donor_places, probe
@@ -27,7 +27,7 @@ class Validator:
         singles = (row for part in self.batch.micro_batches for row in part.split(1))
         self.row_counts = torch.tensor([objective.counts(row)[0] for row in singles], dtype=torch.float64)
 
-        self.can_probe = self.windows > 1 and whole.responses is None  # a padded row has no concepts to lend
+        self.can_probe = self.windows > 1 and not whole.is_padded  # a padded row has no concepts to lend
         mine = share(self.windows, ranks.rank, ranks.world)
         places = torch.tensor(donor_places(whole.sources.tolist()), dtype=torch.int64)[mine]
         lack = micro_batches * rows - len(places)
@@ -46,16 +46,14 @@ class Validator:
             dist.all_reduce(values, group=self.ranks.hosts)
             return values
 
-        found = probe(model, self.batch.micro_batches, self.donors, self.names, total)  # type: ignore[arg-type]
-        reshard(model)
-        return found
+        with measuring(model):
+            return probe(model, self.batch.micro_batches, self.donors, self.names, total)  # type: ignore[arg-type]
 
-    @torch.no_grad()
     def losses(self, model: nn.Module) -> dict[str, float]:
         """Each term's mean, and with several sources the first term's for each of them."""
         device, first = self.ranks.device, self.objective.names[0]
-        measured = [self.objective(model, each.to(device), self.batch.counts) for each in self.batch.micro_batches]
-        reshard(model)
+        with measuring(model):
+            measured = [self.objective(model, each.to(device), self.batch.counts) for each in self.batch.micro_batches]
         terms = torch.stack([each.terms for each in measured]).cpu().double().sum(0)
         result = dict(zip(self.objective.names, self.ranks.total(*terms.tolist()), strict=True))
         if len(self.names) > 1:

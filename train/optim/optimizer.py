@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
+from ...model.parameters import declarations
 from ..config import OptimConfig
 from ..distributed.hardware import cpu_has_bf16
 from ..distributed.ranks import Ranks
@@ -17,14 +18,14 @@ from . import muon
 from .guard import StepGuard
 
 
-def takes_muon(config: OptimConfig, name: str, dimensions: int) -> bool:
-    return config.name == "muon" and ".blocks." in name and dimensions == 2 and ".lora_" not in name
+def muon_names(model: nn.Module, config: OptimConfig) -> list[str]:
+    return [name for name, declared in declarations(model).items() if declared.muon and config.name == "muon"]
 
 
-def _descend(tensors: list[Tensor], steps: list[Tensor], rate: float, decay: float, rejected: Tensor) -> None:
-    """tensor -= rate * (step + decay * tensor). A rejected step changes nothing, even if it is not finite."""
+def _descend(tensors: list[Tensor], steps: list[Tensor], lr: float, decay: float, rejected: Tensor) -> None:
+    """tensor -= lr * (step + decay * tensor). A rejected step changes nothing, even if it is not finite."""
     options: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "maximize": False}
-    sgd(tensors, steps, [None] * len(tensors), fused=True, found_inf=rejected, lr=rate, weight_decay=decay, **options)
+    sgd(tensors, steps, [None] * len(tensors), fused=True, found_inf=rejected, lr=lr, weight_decay=decay, **options)
 
 
 class Optimizer:
@@ -34,7 +35,8 @@ class Optimizer:
         self.config, self.ranks = config, ranks
         self.muon_dtype = torch.float32 if ranks.device.type == "cpu" and not cpu_has_bf16() else dtype
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        self.matrices = [name for name, each in self.parameters.items() if takes_muon(config, name, each.ndim)]
+        self.matrices = [name for name in muon_names(model, config) if name in self.parameters]
+        self.decays = {name: declared.decay for name, declared in declarations(model).items()}
         self.momenta = {name: torch.zeros_like(self.parameters[name]) for name in self.matrices}
         others = {name: each for name, each in self.parameters.items() if name not in self.momenta}
         self.means = {name: torch.zeros_like(each) for name, each in others.items()}
@@ -85,14 +87,18 @@ class Optimizer:
         shards = [grads[name] for name in self.matrices]
         for hands in self.rounds:
             muon.orthogonalise_shards(hands, shards, self.shapes, self.ranks.shard_group, self.muon_dtype)
-        rate = lr_factor * (config.lr if config.muon_lr is None else config.muon_lr)
+        lr = lr_factor * (config.lr if config.muon_lr is None else config.muon_lr)
         decay = config.weight_decay if config.muon_weight_decay is None else config.muon_weight_decay
-        _descend([local(self.parameters[name]) for name in held], values, rate, decay, rejected)
+        for decays in {self.decays[name] for name in held}:
+            names = [name for name in held if self.decays[name] == decays]
+            _descend(
+                [local(self.parameters[n]) for n in names], [grads[n] for n in names], lr, decay * decays, rejected
+            )
 
     def _adamw(self, grads: dict[str, Tensor], lr_factor: float, rejected: Tensor) -> None:
         config = self.config
-        for is_embedding in False, True:
-            names = [n for n in self.means if n.endswith("embed.weight") == is_embedding and grads[n].numel()]
+        for decays in True, False:
+            names = [n for n in self.means if self.decays[n] == decays and grads[n].numel()]
             adamw(
                 [local(self.parameters[name]) for name in names],
                 [grads[name] for name in names],
@@ -106,7 +112,7 @@ class Optimizer:
                 beta1=config.beta1,
                 beta2=config.beta2,
                 lr=lr_factor * config.lr,
-                weight_decay=0.0 if is_embedding else config.weight_decay,
+                weight_decay=config.weight_decay * decays,
                 eps=config.eps,
                 maximize=False,
             )

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from ...data.config import DataConfig
-from ...data.shards.corpus import Batch, Corpus, HeldOutSet, read_windows
+from ...data.dataset import Batch, HeldOutSet, KeptTokenizer
+from ...data.shards.corpus import Corpus, read_windows
 from ...data.shards.sources import Window, open_held_out
 from ...data.tokenize.tokenizer_files import refuse_other_tokenizer
 from ...errors import InputError
@@ -13,20 +14,20 @@ from ...model.storage.loading import StoredModel
 from ...model.storage.manifest import BaseLosses, Manifest
 from ...model.weights import Weights
 from ...settings import require
-from ..config import TrainRecipe
-from ..datasets import KeptTokenizer, changed_since, held_out_digest
+from ..config import TrainRecipe, described
+from ..datasets import changed_since, held_out_digest
 from ..distributed.ranks import Ranks
+from ..history import changed_keys
 from ..monitoring.validation import Validator
 from ..objective import LanguageModelling
-from .adaptation_methods import AdaptedStart, adaptation_flops, build_adapted
+from .adaptation_methods import adaptation_flops, build_adapted, first_values
 from .on_base import TaskOnBase
-from .pretraining import Pretraining
+from .pretraining import LanguageModelTask
 from .task import Say
 
 
-class Adaptation(TaskOnBase):
+class Adaptation(TaskOnBase, LanguageModelTask):
     fixed_keys = ("adapt.method", "adapt.rank", "adapt.scale", "adapt.targets")
-    inspections = Pretraining.inspections
 
     def __init__(self, recipe: TrainRecipe) -> None:
         super().__init__(recipe)
@@ -39,7 +40,7 @@ class Adaptation(TaskOnBase):
         return self.freezes or self.recipe.adapt.has_benchmarks
 
     def first_values(self, weights: Weights) -> Weights:
-        return AdaptedStart(self.recipe.run.seed, weights)
+        return first_values(self.model, self.recipe.run.seed, weights)
 
     def branch(self, parent: StoredModel, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
         super().branch(parent, tokenizer, ranks, say)
@@ -54,6 +55,15 @@ class Adaptation(TaskOnBase):
         super().resume(stored, tokenizer, ranks, say)
         self.before, self.is_new = _located(stored), False
         self.general = ranks.from_leader(lambda: self._general_text(tokenizer, say))
+        changed = changed_keys(stored, self.recipe, ("adapt.general.*",))
+        unasked = described({key: values for key, values in changed.items() if not self.recipe.is_typed(key)})
+        is_measured = self.general and f"general/{self.general.held_out_identity()}" in self.before.losses
+        with ranks.together():
+            require(
+                is_measured or not unasked,
+                f"this command would change the text that forgetting is measured on: {'; '.join(unasked)}. "
+                f"`ncp train {self.recipe.run.dir}` resumes the run as it was",
+            )
 
     def _general_text(self, tokenizer: KeptTokenizer, say: Say) -> HeldOutSet | None:
         """What `adapt.general` names, or else the held-out text of the base's own run."""

@@ -1,29 +1,33 @@
 """The methods of adaptation: what each trains, where that starts, and what a token costs."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...extras import needed
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token
-from ...model.initial import cut_normal_rows
 from ...model.network import LanguageModel
+from ...model.parameters import InitialWeights, Rows, constant, declarations, declare
 from ...model.storage.adapted import LORA_A, LORA_B, LORA_BASE
-from ...model.weights import Weights, build_empty, parameter_shapes
+from ...model.weights import Inheriting, Weights, build_empty, parameter_shapes
 from ...settings import require
 from ..adapt_config import AdaptConfig
 
-#: The codebooks and the prediction heads.
-VQ_NAMES = ("concepts.codebooks", "concepts.heads.weight", "concepts.heads.bias")
+#: The codebooks and the prediction heads, and whatever a quantiser or a forecast of the user's has.
+VQ_NAMES = (
+    "concepts.codebooks",
+    "concepts.heads.weight",
+    "concepts.heads.bias",
+    "concepts.quantiser.",
+    "concepts.forecast.",
+)
 
 
 def vq_parameters(config: ModelConfig) -> int:
-    shapes = parameter_shapes(config)
-    return sum(math.prod(shapes[name]) for name in VQ_NAMES)
+    return sum(math.prod(shape) for name, shape in parameter_shapes(config).items() if name.startswith(VQ_NAMES))
 
 
 def _lora_layers(config: ModelConfig, adapt: AdaptConfig) -> dict[str, tuple[int, ...]]:
@@ -46,35 +50,38 @@ def build_adapted(config: ModelConfig, adapt: AdaptConfig) -> LanguageModel:
     if adapt.method == "vq":
         require(config.has_concepts, "adapt.method=vq needs a model with concepts; use lora or full for a plain one")
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_(name in VQ_NAMES)
+            parameter.requires_grad_(name.startswith(VQ_NAMES))
     elif adapt.method == "lora":
+        require(_lora_layers(config, adapt), "no block has a matrix with a name in adapt.targets")
         rank, peft = lora_rank(config, adapt), needed("peft")
         lora = peft.LoraConfig(r=rank, lora_alpha=adapt.scale * rank, target_modules=list(_lora_layers(config, adapt)))
         with torch.device("meta"):
             peft.inject_adapter_in_model(lora, model)
+        for name, parameter in model.named_parameters():
+            if name.endswith((LORA_A, LORA_B)):  # B A starts at zero
+                declare(parameter, _as_peft_starts_a if name.endswith(LORA_A) else constant(0))
+        declarations(model)
     return model
 
 
-class AdaptedStart:
-    """The base's weights, and LoRA matrices whose product is zero. They follow from the seed and their names."""
+def _as_peft_starts_a(rows: Rows) -> Tensor:
+    return rows.normal() / math.sqrt(3 * rows.shape[1])
 
-    def __init__(self, seed: int, base: Weights) -> None:
-        self.seed, self.base = seed, base
 
-    def rows(self, name: str, shape: Sequence[int], start: int, stop: int) -> Tensor:
-        if name.endswith(LORA_A):  # with the variance that peft gives it
-            return cut_normal_rows(self.seed, name, shape, start, stop) / math.sqrt(3 * shape[1])
-        if name.endswith(LORA_B):
-            return torch.zeros(stop - start, shape[1])
-        return self.base.rows(name.replace(LORA_BASE, ".weight"), shape, start, stop)
+def first_values(adapted: nn.Module, seed: int, base: Weights) -> Weights:
+    def source(name: str) -> str | None:
+        return None if name.endswith((LORA_A, LORA_B)) else name.replace(LORA_BASE, ".weight")
+
+    return Inheriting(base, InitialWeights(adapted, seed), source)
 
 
 def adaptation_flops(config: ModelConfig, adapt: AdaptConfig, seq_len: int) -> float:
-    """For one token. A product with a frozen matrix costs 2 forward and 2 backward, where a trained one costs 2 + 4."""
+    """For one token. A matmul with a frozen matrix costs 2 forward and 2 backward, where a trained one costs 2 + 4."""
     whole, concept_share = flops_per_token(config, seq_len), seq_len // config.chunk / seq_len
     if adapt.method == "vq":  # gradients go back through the head and the decoder, and stop at the forecast
         last_full = config.windows(config.decoder_layers)[-1] is None
-        alone = replace(config, encoder_layers=0, concept_layers=0, last_layer_full=last_full)
+        blocks = {name: part for name, part in config.parts.items() if name == "block"}
+        alone = replace(config, encoder_layers=0, concept_layers=0, last_layer_full=last_full, parts=blocks)
         decoder = flops_per_token(alone, seq_len)
         backward = decoder.matrices / 3 + (decoder.attention + decoder.kernels) * 2 / 3
         return whole.total / 3 + backward + 2 * vq_parameters(config) * concept_share

@@ -6,7 +6,7 @@ from torch import nn
 from ...model.cost import flops_per_token
 from ...model.drafter.config import ARCHITECTURE_KEYS, DraftConfig
 from ...model.drafter.distillation import DraftTraining, choose_blocks
-from ...model.drafter.network import DrafterStart
+from ...model.drafter.network import first_values
 from ...model.weights import Weights
 from ..config import TrainRecipe
 from ..objective import Measured, Sequences
@@ -15,16 +15,18 @@ from .on_base import TaskOnBase
 
 class DrafterTraining(TaskOnBase):
     fixed_keys = ARCHITECTURE_KEYS
+    has_planned_memory = False
 
     def __init__(self, recipe: TrainRecipe) -> None:
         super().__init__(recipe)
         with torch.device("meta"):
             self.model = model = DraftTraining(recipe.model, recipe.draft)
+        self.drafter = model.drafter
         self.objective = Drafting(recipe.draft, recipe.run.seed)
         self.flops_per_token = drafting_flops(model, recipe.data.seq_len)
 
     def first_values(self, weights: Weights) -> Weights:
-        return DrafterStart(self.recipe.model, self.recipe.draft, self.recipe.run.seed, weights)
+        return first_values(self.model, self.drafter, self.recipe.run.seed, weights)
 
 
 class Drafting:
@@ -43,7 +45,7 @@ class Drafting:
 
 
 def drafting_flops(model: DraftTraining, seq_len: int) -> float:
-    """For one token of the data, counting products with matrices and with the keys that a slot can see."""
+    """For one token of the data, counting matmuls with weights and with the keys that a slot can see."""
     target, drafter, draft = model.config, model.drafter, model.drafter.config
     slots = min(draft.anchors, seq_len - 1) * draft.block / seq_len
     head, layers = target.vocab * target.width, len(drafter.blocks)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from ...data.dataset import KeptTokenizer
 from ...model.config import ModelConfig
 from ...model.storage.base import base_at, keep_weights, weights_digest
 from ...model.storage.checkpoint import Checkpoint, run_of
@@ -10,7 +11,6 @@ from ...model.storage.hub import is_hub_model
 from ...model.storage.loading import StoredModel, context_length, open_base, open_model
 from ...model.storage.manifest import Base, Manifest
 from ..config import TrainRecipe
-from ..datasets import KeptTokenizer
 from ..distributed.ranks import Ranks
 from ..history import names_its_parent
 from .pretraining import refuse_other_architecture
@@ -19,10 +19,6 @@ from .task import Say, Task
 
 class TaskOnBase(Task):
     base: Base
-
-    @property
-    def freezes(self) -> bool:
-        return not all(parameter.requires_grad for parameter in self.model.parameters())
 
     @property
     def needs_base_later(self) -> bool:

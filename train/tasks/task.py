@@ -6,14 +6,13 @@ from typing import ClassVar
 
 from torch import nn
 
-from ...data.shards.corpus import HeldOutSet
+from ...data.dataset import HeldOutSet, KeptTokenizer
 from ...model.config import ModelConfig
 from ...model.storage.checkpoint import Checkpoint
 from ...model.storage.loading import StoredModel
 from ...model.storage.manifest import Manifest
 from ...model.weights import Weights
 from ..config import TrainRecipe
-from ..datasets import KeptTokenizer
 from ..distributed.ranks import Ranks
 from ..monitoring.validation import Validator
 from ..objective import Objective, Sequences
@@ -27,6 +26,9 @@ class Task(ABC):
 
     #: Recipe keys that a resume may not change, beside those of every run.
     fixed_keys: ClassVar[tuple[str, ...]] = ()
+
+    #: Whether `ncp plan`'s estimate of memory bounds what it needs.
+    has_planned_memory: ClassVar[bool] = True
 
     #: On the meta device. Parameters that need no gradient are frozen: never saved, and filled again on a resume.
     model: nn.Module
@@ -44,9 +46,13 @@ class Task(ABC):
     def architecture(cls, recipe: TrainRecipe, parent: StoredModel) -> ModelConfig:
         """That of a run which starts from this model."""
 
-    def first_values(self, weights: Weights) -> Weights:
-        """Of all of `model`, from the initial weights or those of `train.init_from`."""
-        return weights
+    @abstractmethod
+    def first_values(self, weights: StoredModel) -> Weights:
+        """Of all of `model`, in a run that starts from this model."""
+
+    @property
+    def freezes(self) -> bool:
+        return not all(parameter.requires_grad for parameter in self.model.parameters())
 
     def branch(self, parent: StoredModel, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:  # noqa: B027
         """Called on all ranks when the run starts from `train.init_from`."""

@@ -30,9 +30,16 @@ def test_text_that_was_split_again_does_not_pass_for_held_out(tmp_path):
     )
     shards.rename(tmp_path / "old")
     command("tokenize", text, "--tokenizer", tmp_path / "old", "--held-out", 0.5, "--out", shards)
-    for words in ["eval", folder], ["eval", folder, "--shards", shards], ["concepts", folder]:
+    for words in ["eval", folder], ["concepts", folder]:
         with pytest.raises(InputError, match=r"has changed since the run, so .* may have been trained on"):
             command(*words)
+    branching = "train", "tiny", f"train.init_from={folder}", "train.steps=1"
+    command(*branching, f"data.paths={tmp_path / 'old'}", f"run.dir={tmp_path / 'branch'}")
+    (tmp_path / "link").symlink_to(shards)
+    for model, path in (folder, shards), (folder, tmp_path / "link"), (tmp_path / "branch", shards):
+        with pytest.raises(InputError, match="cannot stand for unseen text"):
+            command("eval", model, "--shards", path)
+    assert "tokenized again since" in command(*branching, f"data.paths={shards}", f"run.dir={tmp_path / 'second'}")
     adapting = f"train.init_from={folder}", f"data.paths={shards}", f"run.dir={tmp_path / 'adapted'}", "train.steps=1"
     assert "Forgetting will not be measured: the data" in command("train", "adapt-small", *adapting)
 
@@ -111,3 +118,16 @@ def test_the_probes_of_the_log_are_those_of_ncp_eval(shards, tmp_path, ranks):
     assert (
         logged["probe/ntp_other_concepts"] - logged["probe/ntp"] == pytest.approx(rise, abs=1e-5) and abs(rise) > 1e-4
     )
+
+
+def test_parents_and_data_are_known_by_their_content(first, shards, tmp_path):
+    def branch(name, step, seed, place="model", data=shards):
+        shutil.rmtree(tmp_path / place, ignore_errors=True)
+        command("export", first / f"checkpoints/step-{step:08d}", "--out", tmp_path / place)
+        return run(data, tmp_path / name, {"train.init_from": tmp_path / place, "run.seed": seed, "train.steps": 2})
+
+    early, late = branch("early", 3, 0), branch("late", 6, 1)
+    moved = branch("moved", 3, 2, "elsewhere", shutil.copytree(shards, tmp_path / "copy"))
+    found = compared(early, moved, late)
+    assert len(found["groups"]) == 2 and list(found["groups"][1]["differences"]) == ["digest of the parent"]
+    assert found["runs"][2]["token_fraction"] is None

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ncp.data.config import DataConfig, HeldOutConfig, PairsConfig
+from ncp.data.pairs import reading
 from ncp.data.pairs.pairs import Pairs
 from ncp.errors import InputError
 

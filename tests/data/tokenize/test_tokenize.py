@@ -189,7 +189,7 @@ def test_interrupted_runs_end_with_the_same_bytes(inputs, run_tokenize, monkeypa
 def test_a_killed_run_ends_with_the_same_bytes(inputs, run_tokenize, tmp_path):
     script = """
 import os, signal, typer
-from ncp.data import encoding, tokenizing, writer
+from ncp.data.tokenize import encoding, tokenizing, writer
 from ncp.launch.commands.tokenize import tokenize
 encoding.BATCH_CHARACTERS_A_CORE, tokenizing.COMMIT_SECONDS = 20, 0
 replace, saves = os.replace, iter(range(10**6))

@@ -139,6 +139,16 @@ def test_says_when_there_is_no_slurm(shards, tmp_path, monkeypatch):
         submit(small_recipe(shards, tmp_path / "run"))
 
 
+def test_the_job_takes_a_copy_of_the_users_part(shards, tmp_path, fake_slurm):
+    file = shutil.copy(Path(__file__).parents[3] / "examples/attention_pooling.py", tmp_path / "mine.py")
+    naming = {"model.parts.pooling.file": file, "model.parts.pooling.class_name": "AttentionPooling"}
+    recipe, written = small_recipe(shards, tmp_path / "run", naming), file.read_text()
+    submit(recipe)
+    file.write_text("an edit while the job waits")
+    queued = load_recipe(tmp_path / "run/jobs/1/recipe.yaml")
+    assert queued == recipe and Path(queued.model.parts["pooling"].file).read_text() == written
+
+
 def test_the_job_has_its_own_recipe_and_code(shards, tmp_path, fake_slurm, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "3")
     monkeypatch.setenv("SLURM_CPU_BIND", "of the job that submits")

@@ -124,3 +124,15 @@ def test_a_run_that_diverged_is_named_and_not_run_again(shards, tmp_path):
     )
     assert (first.returncode, second.returncode) == (1, 1) and "the run diverged" in first.stderr
     assert "Diverged, and not run again: tiny_optim.lr-1e30_seed0" in second.stdout and "[1/1]" not in second.stdout
+
+
+def test_an_edit_of_the_file_prunes_nothing(start, started, tmp_path, capsys):
+    start({"checkpoint.every": 1, "checkpoint.keep": 9, "train.stop_at": 2})
+    assert "paused" in capsys.readouterr().out
+    with (tmp_path / "pair.yaml").open("a") as file:
+        file.write("\nset: {checkpoint.keep: 1, checkpoint.every: 1}")
+    with pytest.raises(InputError, match=r"checkpoint\.keep was 9, is 1"):
+        start()
+    assert saved_steps(tmp_path / "out/ncp_seed3") == [1, 2]
+    start({"checkpoint.keep": 2})
+    assert saved_steps(tmp_path / "out/ncp_seed3") == [5, 6]

@@ -17,7 +17,7 @@ from ncp.launch.recipe import load_recipe
 from ncp.model import Labels
 from ncp.model.drafter.config import evenly_spaced
 from ncp.model.drafter.distillation import DraftTraining, choose_blocks, distil
-from ncp.model.drafter.network import Drafter, DrafterStart
+from ncp.model.drafter.network import Drafter, first_values
 from ncp.model.rope import rope_tables
 from ncp.model.stack import Taps
 from ncp.model.weights import fill
@@ -138,7 +138,7 @@ def test_a_new_drafter_is_decoder_layers_whose_additions_do_nothing():
     model = lively_model(decoder_layers=5)
     state, training = model.state_dict(), DraftTraining(model.config, SMALL_DRAFT)
     weights = SimpleNamespace(rows=lambda name, _, start, stop: state[name][start:stop])
-    fill(training, DrafterStart(model.config, SMALL_DRAFT, 0, weights))
+    fill(training, first_values(training, training.drafter, 0, weights))
     x = torch.randn(2, 5, 24, generator=torch.Generator().manual_seed(0))
     rope = rope_tables(model.config, torch.arange(5)[None], True, x.dtype)
 

@@ -93,14 +93,15 @@ def test_rows_end_inside_a_block_at_eos_a_stop_or_the_limit(monkeypatch):
 def test_the_cached_drafter_computes_what_it_did_in_training():
     model, training = lively_pair(draft={"candidates": 3}, vocab_size=3)
     rows = prompts_of([1, 6, 11, 4], 3)
-    batch, lengths = Speculation(model, training.drafter, rows, Sampling(2.0), seed=0), set()
+    batch, lengths = Speculation(model, training.drafter, rows, Sampling(2.0), 0, Tally()), set()
     rows = [[*row, anchor] for row, anchor in zip(rows, batch.anchors, strict=True)]
     for step in range(6):
         found = batch.slots(model.embed(torch.tensor(batch.anchors)[:, None]))
         for row, states in zip(rows, found, strict=True):
             wanted = training.slots(torch.tensor([row]), torch.tensor([[len(row) - 1]]))[0]
             torch.testing.assert_close(states, wanted[0, 0])
-        for row, new in zip(rows, batch.advance(), strict=True):
+        batch.advance()
+        for row, new in zip(rows, batch.drawn, strict=True):
             row += new
             lengths.add(len(new))
         if step in (2, 4):

@@ -82,7 +82,7 @@ def test_blocks_compile_once_and_without_breaks_at_full_depth(recompute):
     expected = model(tokens).logits
     compile_and_recompute(model, recompute, compiled=True, backend=lambda graph, _: graphs.append(graph) or graph)
     torch.testing.assert_close(model(tokens).logits, expected)
-    model(tokens, Labels.of(tokens)).losses.head.backward()
+    model(tokens, Labels.of(tokens)).head.backward()
     # Tokens or concepts, windowed or not.
     assert len(graphs) == 4
     assert not torch._dynamo.utils.counters["graph_break"]

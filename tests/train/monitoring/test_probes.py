@@ -6,6 +6,7 @@ from scipy.stats import entropy
 
 from ncp.model import Labels
 from ncp.model.concepts import Signals
+from ncp.model.sequence import WholeRows
 from ncp.train.monitoring.probes import Donors, probe
 from ncp.train.objective import Sequences
 
@@ -24,14 +25,14 @@ def probed(model, tokens, donors):
 @torch.no_grad()
 def test_probes_are_their_definitions():
     model, tokens = lively_model(torch.float64), random_tokens(5, 22)
-    donors = tokens.roll(1, 0)
+    donors, rows = tokens.roll(1, 0), WholeRows(22, tokens.device)
     concepts = model(tokens).concepts
     pooled, codes, forecast = concepts.pooled, concepts.codes, concepts.signals.forecast
     uses = [codes[..., segment].flatten().bincount(minlength=5) for segment in range(3)]
     forecast_codes = (forecast.view(5, 5, 3, 1, 8) - model.concepts.codebooks).norm(dim=-1).argmin(-1)
 
     def loss_with(signals):
-        logits = model.head(model.decoder(model.encoder(model.embed(tokens)), signals))
+        logits = model.head(model.decoder(model.encoder(model.embed(tokens), rows), signals, rows))
         return F.cross_entropy(logits[:, :-1].mT, tokens[:, 1:])
 
     expected = {
@@ -52,7 +53,7 @@ def test_probes_are_their_definitions():
     )
     assert len({found[f"probe/ntp{kind}"] for kind in ("", "_other_concepts", "_no_concepts")}) == 3
 
-    first = model.encoder.routers[0](model.encoder(model.embed(tokens)).raw[0]).weights().mean((0, 1))
+    first = model.encoder.routers[0](model.encoder(model.embed(tokens), rows).raw[0]).weights().mean((0, 1))
     assert [found[f"routes/encoder/0/{source}"] for source in (0, 1)] == pytest.approx(first.tolist())
     assert sum(found[f"routes/decoder.concept_reads/1/{source}"] for source in (0, 1)) == pytest.approx(1)
 

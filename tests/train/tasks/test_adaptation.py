@@ -19,7 +19,7 @@ from ncp.model.block import Block
 from ncp.model.storage.loading import context_length, open_model
 from ncp.train.adapt_config import AdaptConfig
 from ncp.train.loop import train
-from ncp.train.tasks.adaptation_methods import VQ_NAMES, adaptation_flops, build_adapted, lora_rank, vq_parameters
+from ncp.train.tasks.adaptation_methods import adaptation_flops, build_adapted, lora_rank, vq_parameters
 from ncp.train.trainer import Trainer
 
 QUICK = {"train.steps": 3, "log.validate_every": None, "optim.lr": 0.02, "optim.warmup_steps": 0}
@@ -73,7 +73,14 @@ def test_the_opened_run_and_its_export_are_the_model_that_was_trained(method, ba
     changed = {name for name, each in after.named_parameters() if not each.equal(before.get_parameter(name))}
     matrices = {name for name, each in after.named_parameters() if ".blocks." in name and each.ndim == 2}
     learning = {name for name, each in after.named_parameters() if each.any()}  # a choice of one source stays at zero
-    assert changed == {"vq": set(VQ_NAMES), "lora": matrices, "full": learning}[method]
+    assert (
+        changed
+        == {
+            "vq": {"concepts.codebooks", "concepts.heads.weight", "concepts.heads.bias"},
+            "lora": matrices,
+            "full": learning,
+        }[method]
+    )
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -132,8 +139,8 @@ def test_flops_are_those_that_pytorch_counts(method):
     def counted(adapt):
         model, tokens = build_adapted(config, adapt), torch.zeros(2, 16, dtype=torch.int64, device="meta")
         with FlopCounterMode(display=False) as counter:
-            losses = model(tokens, Labels.of(tokens)).losses
-            (losses.head + losses.ncp + losses.vq).backward()
+            losses = model(tokens, Labels.of(tokens))
+            (losses.head + losses.sums["ncp"] + losses.sums["vq"]).backward()
         return counter.get_total_flops() / tokens.numel()
 
     assert adaptation_flops(config, adapt, 16) == pytest.approx(counted(adapt), rel=0.03)
@@ -173,7 +180,7 @@ def test_a_step_on_pairs_has_the_losses_of_each_pair_alone(tmp_path):
     for texts in pairs:
         prompt, response = (small_tokenizer().encode(each) for each in texts)
         ids = torch.tensor([*prompt, *response, 0])
-        logits, concepts, _ = model(ids[None])
+        logits, concepts = model(ids[None])
         ntp += F.cross_entropy(logits[0, len(prompt) - 1 : -1], ids[len(prompt) :], reduction="none").tolist()
         ncp += (concepts.signals.forecast[0, :-1] - concepts.pooled[0, 1:]).square().mean(1).tolist()
         vq += (concepts.distances[0].sum(1) / model.config.width).tolist()
@@ -192,3 +199,10 @@ def test_a_step_on_pairs_has_the_losses_of_each_pair_alone(tmp_path):
     file.write_text(original)
     train(recipe)
     assert rows(tmp_path / "run")[-1]["tokens"] == 2 * tokens
+
+
+def test_a_resume_keeps_the_text_that_forgetting_is_measured_on(base, domain, tmp_path):
+    general = {"adapt.general.paths": write_shards(tmp_path / "general", seed=9), "train.stop_at": 1}
+    run(domain, tmp_path / "run", settings(base, "vq", **general))
+    with pytest.raises(InputError, match=r"forgetting is measured on: adapt\.general\.paths"):
+        run(domain, tmp_path / "run", settings(base, "vq"))

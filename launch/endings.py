@@ -1,13 +1,14 @@
-"""The end of an adaptation run: its benchmarks on the base and on the result, and the report of what changed."""
+"""What follows a finished run. For adaptation: benchmarks on the base and the result, and a report of the change."""
 
 import gc
 import json
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,13 +25,17 @@ from ..train.config import TrainRecipe
 from ..train.distributed.ranks import Ranks, join_ranks
 from ..train.folder import RunFolder
 from ..train.monitoring.reporting import say
+from ..train.tasks import task_class
+from ..train.tasks.adaptation import Adaptation
+from ..train.tasks.task import Task
 from .local import is_worker
 
 REPORT_FILE, BENCHMARKS_FOLDER = "adaptation.json", "benchmarks"
 
 
-def check_benchmarks(adapt: AdaptConfig) -> None:
+def check_benchmarks(recipe: TrainRecipe) -> None:
     """Loads them, so that a fault shows before the training and not after it."""
+    adapt = recipe.adapt
     if not adapt.has_benchmarks:
         return
     try:
@@ -85,3 +90,17 @@ def _scores(stored: Checkpoint, adapt: AdaptConfig, of_base: bool, ranks: Ranks 
     torch.cuda.empty_cache()
     with redirect_stdout(sys.stderr):  # some tasks print
         return kept or evaluate(ready, ranks)
+
+
+class Ending(NamedTuple):
+    """What needs `analysis`, which `train` does not import, for a kind of run."""
+
+    check: Callable[[TrainRecipe], None] = lambda recipe: None
+    report: Callable[[TrainRecipe], None] = lambda recipe: None
+
+
+_ENDINGS: dict[type[Task], Ending] = {Adaptation: Ending(check_benchmarks, report_adaptation)}
+
+
+def ending_of(recipe: TrainRecipe) -> Ending:
+    return _ENDINGS.get(task_class(recipe), Ending())

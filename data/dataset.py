@@ -1,0 +1,125 @@
+"""The one interface between the trainer and its data: rows in an order that depends on the seed alone."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .config import DataConfig
+from .order import ORDER_VERSION, Interleaving, shuffled
+from .shards.manifest import digest
+from .tokenize.tokenizer import Tokenizer
+
+#: A run keeps a whole tokenizer, or for shards made elsewhere its name on the Hub, which training never waits for.
+KeptTokenizer = Tokenizer | str | None
+
+
+@dataclass(frozen=True)
+class Batch:
+    #: int64 [rows, seq_len]
+    tokens: np.ndarray
+    #: int64 [rows], each an index into the names of the sources.
+    sources: np.ndarray
+    #: For padded rows, int64 [rows, 2]: the first token to be predicted, and where the padding starts.
+    responses: np.ndarray | None = None
+
+    def __getitem__(self, rows: Any) -> "Batch":
+        return Batch(self.tokens[rows], self.sources[rows], self.responses[rows] if self.is_padded else None)  # type: ignore[index]
+
+    @property
+    def is_padded(self) -> bool:
+        return self.responses is not None
+
+    @property
+    def spans(self) -> np.ndarray:
+        """As `responses`, for any rows."""
+        return np.tile([1, self.tokens.shape[1]], (len(self.tokens), 1)) if self.responses is None else self.responses
+
+    def masks(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that are no padding, and those from which on the next-token loss counts."""
+        positions, spans = np.arange(self.tokens.shape[1]), self.spans
+        return positions < spans[:, 1:], positions >= spans[:, :1]
+
+    def longest_first(self) -> "Batch":
+        """Brings rows of like lengths into the same micro-batch."""
+        return self[(-self.spans[:, 1]).argsort(kind="stable")] if self.is_padded else self
+
+
+class HeldOutSet:
+    """Rows that depend on neither the seed nor the number of ranks."""
+
+    def __init__(self, names: list[str], batch: Batch) -> None:
+        self.held_out_names, self._held_out = names, batch
+
+    def held_out(self, rank: int, world: int) -> Batch:
+        return self._held_out[share(len(self._held_out.tokens), rank, world)]
+
+    def held_out_identity(self) -> str:
+        tokens, marks = self._held_out.tokens, self._held_out.spans.tolist() if self._held_out.is_padded else []
+        return digest([tokens.shape, hashlib.sha256(tokens.astype("<u4").tobytes()).hexdigest(), *marks])
+
+
+class DataSet(HeldOutSet, ABC):
+    """Making one checks all that can be known before training. It holds nothing open, so it can be pickled."""
+
+    vocab_size: int
+    #: What it found out from remote hosts, which spares a resume most of its requests.
+    remote_facts: dict[str, Any]
+
+    def _set_order(self, config: DataConfig, seed: int, sizes: Mapping[str, int]) -> None:
+        """`sizes` has each source's number of rows."""
+        self.seed, self.seq_len, self.source_names, self._sizes = (
+            seed,
+            config.seq_len,
+            list(sizes),
+            list(sizes.values()),
+        )
+        self._interleaving = Interleaving([config.weights.get(name, size) for name, size in sizes.items()])
+        self._weights = ":".join(map(str, self._interleaving.weights)) if config.weights else "by size"
+
+    def _locate(self, position: int) -> tuple[int, int]:
+        """The source at this position of the order, and which of its rows."""
+        source, drawn = self._interleaving.locate(position)
+        return source, shuffled(drawn, self._sizes[source], self.seed, self.source_names[source])
+
+    def identity(self) -> dict[str, str]:
+        """All that decides the order and content of the training rows, but not where the files are."""
+        order = {"run.seed": str(self.seed), "data.seq_len": str(self.seq_len), "data.weights": self._weights}
+        return {"version of the data order": str(ORDER_VERSION), **order, **self._content_identity()}
+
+    @abstractmethod
+    def _content_identity(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def batches(self, position: int, batch_size: int, rank: int, world: int) -> Generator[Batch, None, None]:
+        """This rank's rows of each batch from `position` on, until it is closed."""
+
+    @abstractmethod
+    def tokens_in(self, position: int, rows: int) -> int:
+        """In so many rows from this position on, without padding."""
+
+    @abstractmethod
+    def tokens_by_source(self, position: int) -> dict[str, int]:
+        """In the rows before this position, without padding."""
+
+    @abstractmethod
+    def summary(self, sequences: int) -> list[str]:
+        """What a run of this many rows will read, as lines of text."""
+
+    @abstractmethod
+    def tokenizer_to_keep(self, of_model: KeptTokenizer) -> KeptTokenizer:
+        """That of a model after it is trained on this data, given the one that it has before."""
+
+
+def short_count(number: int) -> str:
+    for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e4, "k")):
+        if number >= size:
+            return f"{number / (1e3 if unit == 'k' else size):.2f}{unit}"
+    return f"{number:,}"
+
+
+def share(rows: int, rank: int, world: int) -> slice:
+    return slice(rows * rank // world, rows * (rank + 1) // world)

@@ -1,0 +1,35 @@
+"""A part that lets a position see later tokens would train to a fine loss, and mean nothing."""
+
+import torch
+from torch import nn
+
+from ..model.config import ModelConfig
+from ..model.losses import Labels
+from ..settings import require
+from .distributed.ranks import Ranks
+from .distributed.sharding import measuring
+
+CHUNKS = 4
+#: Of the loss at a position. A part that routes its tokens may round differently when later ones change.
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+
+
+def refuse_looking_ahead(model: nn.Module, config: ModelConfig, dtype: torch.dtype, ranks: Ranks) -> None:
+    """Changes the tokens from each place in a chunk on. The losses before that place must stay as they are."""
+    length, generator = CHUNKS * config.chunk + 2, torch.Generator().manual_seed(0)
+    tokens = torch.randint(config.vocab, (1, length), generator=generator).to(ranks.device)
+
+    def losses(same: int) -> torch.Tensor:
+        changed = torch.cat([tokens[:, :same], (tokens[:, same:] + 1) % config.vocab], 1)
+        return model(changed, Labels.of(tokens)).ntp[0]
+
+    with measuring(model), torch.compiler.set_stance("force_eager"):
+        whole, places = losses(length), range(2 * config.chunk, 3 * config.chunk)
+        moved = max((losses(same) - whole)[:same].abs().max().item() for same in places)
+    names = ", ".join(part.class_name for name, part in config.parts.items() if name not in config.added_losses)
+    with ranks.together():
+        require(
+            not moved > TOLERANCE[dtype],
+            f"a position's prediction depends on later tokens (its loss moved by {moved:.2g}), so the model could "
+            f"cheat. Look at {names}: each may read only its own position or chunk, and earlier ones",
+        )
