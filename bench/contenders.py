@@ -79,7 +79,7 @@ def stacked(config: ModelConfig, tokens: Tensor, dtype: torch.dtype, compiled: b
 def transformers_olmo3(config: ModelConfig, tokens: Tensor, dtype: torch.dtype, compiled: bool) -> Contender:
     from transformers import Olmo3Config, Olmo3ForCausalLM
 
-    windows = config.windows(config.decoder_layers)
+    windows = config.windows("decoder")
     settings: dict[str, Any] = {
         "vocab_size": config.vocab,
         "hidden_size": config.width,

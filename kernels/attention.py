@@ -1,6 +1,7 @@
 """Causal attention with an optional window, through the fastest back end that is installed.
 
-Tensors are [B, T, heads, head size]. A window counts earlier positions, so a query sees window + 1 keys.
+Tensors are [B, T, heads, head size], and each head of keys and values may serve a group of query heads.
+A window counts earlier positions, so a query sees window + 1 keys.
 """
 
 from contextlib import nullcontext
@@ -25,7 +26,14 @@ def visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     return distance >= 0 if window is None else (distance >= 0) & (distance <= window)
 
 
+def for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    """Keys or values, repeated for each query head of their group."""
+    group = query.shape[2] // shared.shape[2]
+    return shared if group == 1 else shared.unsqueeze(3).expand(-1, -1, -1, group, -1).flatten(2, 3)
+
+
 def attention_definition(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+    key, value = for_each_head(key, query), for_each_head(value, query)
     positions = torch.arange(query.shape[1], device=query.device)
     scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
     scores = scores.masked_fill(~visible(positions, positions, window), -torch.inf)
@@ -48,6 +56,11 @@ def _choice(device: torch.device, dtype: torch.dtype, head_size: int, windowed: 
     return "SDPA" if not windowed else "varlen_attn" if generation else "SDPA in bands"
 
 
+@torch.compiler.assume_constant_result
+def _takes_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    return bool(_flash_generation(device, dtype, head_size))
+
+
 def attention_backend(device: torch.device, dtype: torch.dtype, head_size: int, windows: bool = True) -> str:
     """For people: what serves each kind of layer."""
     full, windowed = (_choice(device, dtype, head_size, each) for each in (False, windows))
@@ -57,7 +70,7 @@ def attention_backend(device: torch.device, dtype: torch.dtype, head_size: int, 
 def attention(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
     length = query.shape[1]
     if length == 0:
-        return value
+        return query
     if window is not None and window >= length - 1:
         window = None
     choice = _choice(query.device, query.dtype, query.shape[-1], window is not None)
@@ -71,9 +84,14 @@ def attention(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
     """PyTorch's SDPA. cuDNN builds a slow plan for every new shape, so it is left to training, which has few."""
     any_shape = query.is_cuda and not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+    is_grouped = key.shape[2] != query.shape[2]
+    # Of a GPU's fused kernels, only flash attention's and cuDNN's take groups; the rest would form all the scores.
+    if is_grouped and query.is_cuda and not (mask is None and _takes_flash(query.device, query.dtype, query.shape[3])):
+        key, value, is_grouped = for_each_head(key, query), for_each_head(value, query), False
     with sdpa_kernel(_WITHOUT_CUDNN) if any_shape else nullcontext():
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal).transpose(1, 2)
+        result = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, enable_gqa=is_grouped)
+    return result.transpose(1, 2)
 
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
@@ -81,7 +99,7 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
 
     batch, length = query.shape[:2]
     starts = torch.arange(batch + 1, device=query.device, dtype=torch.int32) * length
-    packed = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
+    packed = (for_each_head(each, query).flatten(0, 1) for each in (query, key, value))
     result: Any = varlen_attn(*packed, starts, starts, length, length, window_size=(window, 0))
     return result.view(query.shape)
 

@@ -35,6 +35,8 @@ class Sizes:
     codes: int = 19
     vocab_size: int = 101
     head_size: int = 16
+    #: Query heads for each head of keys and values.
+    group: int = 1
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def cases(sizes: Sizes) -> Iterator[Case]:
 
     for name, window in ("attention", None), ("windowed attention", length // 3):
         fused, plain = partial(attention, window=window), partial(attention_definition, window=window)
-        yield Case(name, fused, plain, [(batch, length, 2, sizes.head_size)] * 3)
+        yield Case(name, fused, plain, [(batch, length, heads, sizes.head_size) for heads in (2 * sizes.group, 2, 2)])
 
 
 def _values_and_gradients(function: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:

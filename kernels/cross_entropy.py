@@ -14,7 +14,7 @@ from .backend import operator, uses_triton, wide_dtype, widen
 
 #: The target of a position that no loss counts.
 IGNORE = -100
-#: Logits in one slice. A GPU needs large products to stay busy.
+#: Logits in one slice. A GPU needs large matmuls to stay busy.
 GPU_SLICE, CPU_SLICE = 2**28, 2**24
 #: Tensor cores run at full speed only on sizes that are multiples of this.
 VOCAB_MULTIPLE = 64

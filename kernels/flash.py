@@ -83,15 +83,15 @@ def _flash_attn_4(query: Tensor, key: Tensor, value: Tensor, window: int | None)
     return out, lse
 
 
-def _grads(query: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return query.new_empty(query.shape), query.new_empty(query.shape), query.new_empty(query.shape)
+def _grads(query: Tensor, key: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    return query.new_empty(query.shape), key.new_empty(key.shape), key.new_empty(key.shape)
 
 
 @torch.library.custom_op("ncp::flash_attn_4_backward", mutates_args=())
 def _flash_attn_4_backward(
     query: Tensor, key: Tensor, value: Tensor, out: Tensor, grad: Tensor, lse: Tensor, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = _grads(query)
+    dq, dk, dv = _grads(query, key)
     with torch.cuda.device_of(query):
         inputs = (each.detach() for each in (query, key, value, out, grad, lse))
         _modules["flash-attn 4"]._flash_attn_bwd(*inputs, dq=dq, dk=dk, dv=dv, **_limits(window))

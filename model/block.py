@@ -1,4 +1,4 @@
-"""The OLMo-3 block: a pure function of one state, and so the unit of sharding and compilation."""
+"""The block of OLMo, Llama and Qwen: a pure function of one state, and so the unit of sharding and compilation."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,21 +30,27 @@ class Layer(NamedTuple):
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, window: int | None) -> None:
         super().__init__()
-        self.heads, self.window = config.heads, window
-        self.query = linear(config.width, config.width, normal(config.matrix_std), muon=True)
-        self.key = linear(config.width, config.width, normal(config.matrix_std), muon=True)
-        self.value = linear(config.width, config.width, normal(config.matrix_std), muon=True)
-        self.output = linear(config.width, config.width, normal(config.output_std), muon=True)
-        self.norm_size = config.head_size if config.qk_norm == "per_head" else config.width
-        self.query_norm = rms_norm(self.norm_size, config.norm_eps)
-        self.key_norm = rms_norm(self.norm_size, config.norm_eps)
+        self.head_size, self.window, init = config.head_size, window, normal(config.matrix_std)
+        self.query = linear(config.width, config.query_width, init, config.qkv_bias, muon=True)
+        self.key = linear(config.width, config.key_width, init, config.qkv_bias, muon=True)
+        self.value = linear(config.width, config.key_width, init, config.qkv_bias, muon=True)
+        self.output = linear(config.query_width, config.width, normal(config.output_std), muon=True)
+        self.query_norm, self.key_norm = (
+            None
+            if config.qk_norm == "none"
+            else rms_norm(config.head_size if config.qk_norm == "per_head" else width, config.norm_eps)
+            for width in (config.query_width, config.key_width)
+        )
+
+    def _heads(self, x: Tensor, norm: nn.RMSNorm | None = None) -> Tensor:
+        if norm is not None:
+            x = norm(x.unflatten(2, (-1, *norm.normalized_shape))).flatten(2)
+        return x.unflatten(2, (-1, self.head_size))
 
     def project(self, x: Tensor, rope: Rope) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each [B, T, heads, head size]."""
-        groups, heads = (-1, self.norm_size), (self.heads, -1)
-        query = self.query_norm(self.query(x).unflatten(2, groups)).flatten(2).unflatten(2, heads)
-        key = self.key_norm(self.key(x).unflatten(2, groups)).flatten(2).unflatten(2, heads)
-        return rotate(query, rope), rotate(key, rope), self.value(x).unflatten(2, heads)
+        """Queries, keys and values, each [B, T, its heads, head size]."""
+        query, key = self._heads(self.query(x), self.query_norm), self._heads(self.key(x), self.key_norm)
+        return rotate(query, rope), rotate(key, rope), self._heads(self.value(x))
 
     def forward(self, x: Tensor, rope: Rope, attend: Attend = attention) -> Tensor:
         return self.output(attend(*self.project(x, rope), self.window).flatten(2))
@@ -62,7 +68,7 @@ class FeedForward(nn.Module):
 
 
 class Block(Part):
-    """Attention and a SwiGLU feed-forward, each normalised before it is added to the stream."""
+    """Attention and a SwiGLU feed-forward, each with a norm: on its output in OLMo, and on its input in Llama."""
 
     def __init__(self, config: ModelConfig, options: Any, layer: Layer) -> None:
         super().__init__(config, options)
@@ -72,5 +78,8 @@ class Block(Part):
         self.feed_forward_norm = rms_norm(config.width, config.norm_eps)
 
     def forward(self, x: Tensor, rope: Rope, attend: Attend = attention) -> Tensor:
+        if self.config.pre_norm:
+            x = x + self.attention(self.attention_norm(x), rope, attend)
+            return x + self.feed_forward(self.feed_forward_norm(x))
         x = x + self.attention_norm(self.attention(x, rope, attend))
         return x + self.feed_forward_norm(self.feed_forward(x))

@@ -39,9 +39,9 @@ class ConceptModel(nn.Module):
         self.pooling = build_part(config, "pooling", Pooling) if "pooling" in config.parts else None
         self.input_norm = Affine(config.width)
         self.quantiser = build_part(config, "quantiser", Quantiser)
-        self.stack = Stack(config, "concepts", config.concept_layers)
+        self.stack = Stack(config, "concepts")
         sources = config.encoder_layers - 1 if config.routes_across else 0
-        self.encoder_reads = Reads(config.width, config.concept_layers, sources) if sources else None
+        self.encoder_reads = Reads(config, config.concept_layers, sources) if sources else None
         self.norm = rms_norm(config.width, config.norm_eps)
         self.heads = linear(config.width, config.segments * config.codes, normal(config.matrix_std), bias=True)
         segment = config.width // config.segments

@@ -26,6 +26,18 @@ class YarnConfig:
 
 
 @dataclass
+class Llama3RopeConfig:
+    #: How many times slower the slow frequencies become.
+    factor: float = 8.0
+    #: The context first trained on.
+    original_length: int = 8192
+    #: Frequencies that turn less often than this within the original context are slowed by the whole factor.
+    slow_turns: float = 1.0
+    #: Frequencies that turn more often than this are kept.
+    fast_turns: float = 4.0
+
+
+@dataclass
 class PartConfig:
     #: A Python file. In a recipe or a sweep file, a relative path starts at that file's folder.
     file: str = field(default="", compare=False)
@@ -60,7 +72,7 @@ class ModelConfig:
     routes: str = "all"
     #: How code scores become a forecast: `softmax` (the paper) or `raw_logits` (the released weights).
     merge: str = "softmax"
-    #: Queries and keys are normalised `per_head`, or over the `full` width as in OLMo-3.
+    #: Queries and keys are normalised `per_head`, over the `full` width as in OLMo-3, or not at all (`none`).
     qk_norm: str = "per_head"
     #: Tokens pooled into one concept.
     chunk: int = 4
@@ -84,6 +96,22 @@ class ModelConfig:
     norm_eps: float = 1e-6
     #: Deviation of all initial matrices (OLMo-3: 0.02); null scales it with width and depth, as NCP does.
     init_std: float | None = None
+    #: Heads of keys and values, each shared by a group of query heads; null means `heads`.
+    kv_heads: int | None = None
+    #: Size of each attention head; null means `width` / `heads`.
+    head_dim: int | None = None
+    #: Normalise the input of attention and of the feed-forward, as Llama does, and not their output.
+    pre_norm: bool = False
+    #: Give queries, keys and values a bias, as Qwen2 does.
+    qkv_bias: bool = False
+    #: Use the embedding as the output head too.
+    tie_embeddings: bool = False
+    #: Llama 3's scaling of the rotary frequencies, in all layers.
+    llama3_rope: Llama3RopeConfig | None = None
+    #: Routes and concepts start by doing nothing, and work relative to the stream's size. [A graft](graft.md) sets it.
+    grafted: bool = False
+    #: `olmo2` exports as that type a model that fits both it and `olmo3`.
+    export_type: str | None = None
     #: [Your own](extending.md) `block`, `pooling`, `quantiser` or `forecast`. Any other name adds a loss of that name.
     parts: dict[str, PartConfig] = field(default_factory=dict)
 
@@ -93,6 +121,7 @@ class ModelConfig:
         require(not unknown, f"the stored model has options that this release does not implement: {unknown}")
         config = cls(**values)
         config.yarn = YarnConfig(**values["yarn"]) if config.yarn else None
+        config.llama3_rope = Llama3RopeConfig(**values["llama3_rope"]) if config.llama3_rope else None
         config.parts = {name: PartConfig(**part) for name, part in values.get("parts", {}).items()}
         return config
 
@@ -121,7 +150,19 @@ class ModelConfig:
 
     @property
     def head_size(self) -> int:
-        return self.width // self.heads
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def key_width(self) -> int:
+        return self.key_value_heads * self.head_size
 
     @property
     def has_concepts(self) -> bool:
@@ -135,8 +176,16 @@ class ModelConfig:
     def layers(self) -> int:
         return self.encoder_layers + self.concept_layers + self.decoder_layers
 
-    def windows(self, depth: int) -> list[int | None]:
-        """Each layer's window in a stack of this depth; None where it sees the whole past."""
+    def windows(self, stack: str) -> list[int | None]:
+        """Each layer's window in the `encoder`, `concepts`, `decoder` or `mtp` stack; None for the whole past."""
+        encoder, decoder = self.encoder_layers, self.decoder_layers
+        if self.grafted and stack in ("encoder", "decoder"):  # their layers keep the windows that they had as one stack
+            whole = self._windows(encoder + decoder)
+            return whole[:encoder] if stack == "encoder" else whole[encoder:]
+        depths = {"encoder": encoder, "concepts": self.concept_layers, "decoder": decoder}
+        return [None] * self.mtp if stack == "mtp" else self._windows(depths[stack])
+
+    def _windows(self, depth: int) -> list[int | None]:
         last_full = not self.has_concepts if self.last_layer_full is None else self.last_layer_full
         return [
             None if layer % self.full_attention_every == 0 or (last_full and layer == depth) else self.window
@@ -145,15 +194,21 @@ class ModelConfig:
 
     def check(self) -> None:
         at_least("model", self, 1, "vocab_size", "width", "heads", "ffn_width", "decoder_layers", "window")
-        at_least("model", self, 1, "chunk", "segments", "codes", "full_attention_every")
+        at_least("model", self, 1, "chunk", "segments", "codes", "full_attention_every", "kv_heads", "head_dim")
         at_least("model", self, 0, "encoder_layers", "concept_layers")
         positive("model", self, "rope_base", "norm_eps", "init_std")
         one_of("model.routes", self.routes, "none", "within", "all")
         one_of("model.merge", self.merge, "softmax", "raw_logits")
-        one_of("model.qk_norm", self.qk_norm, "per_head", "full")
+        one_of("model.qk_norm", self.qk_norm, "per_head", "full", "none")
+        one_of("model.export_type", self.export_type or "olmo2", "olmo2")
         require(
-            self.width % (2 * self.heads) == 0,
+            self.head_dim or self.width % (2 * self.heads) == 0,
             f"model.width ({self.width}) must be model.heads ({self.heads}) times an even head size",
+        )
+        require(self.head_size % 2 == 0, f"model.head_dim ({self.head_dim}) must be even")
+        require(
+            self.heads % self.key_value_heads == 0,
+            f"model.heads ({self.heads}) must be a multiple of model.kv_heads ({self.kv_heads})",
         )
         if self.has_concepts:
             require(self.encoder_layers, "model.encoder_layers must be at least 1 in a model with concept layers")
@@ -173,6 +228,10 @@ class ModelConfig:
                 name.isidentifier() and name not in _OWN_TERMS, f"model.parts.{name}: a loss needs a name of its own"
             )
             require(self.has_concepts or name not in ROLES[1:], f"model.parts.{name} needs a model with concepts")
+        if (scaling := self.llama3_rope) is not None:
+            at_least("model.llama3_rope", scaling, 1, "factor", "original_length")
+            require(0 < scaling.slow_turns < scaling.fast_turns, "model.llama3_rope needs 0 < slow_turns < fast_turns")
+            require(self.yarn is None, "model.yarn and model.llama3_rope both scale the frequencies: set one to null")
         if self.yarn is not None:
             at_least("model.yarn", self.yarn, 1, "factor", "original_length")
             positive("model.yarn", self.yarn, "beta_fast", "beta_slow", "attention_factor")

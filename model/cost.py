@@ -86,7 +86,7 @@ def _calls_of_parts(model: LanguageModel, seq_len: int) -> Iterator[tuple[str, n
 
 def flops_per_token(config: ModelConfig, seq_len: int) -> Flops:
     model, concepts = build_empty(config), seq_len // config.chunk
-    matrices = kernels = 0.0
+    matrices, kernels = 6.0 * (1 + config.mtp) * config.vocab * config.width, 0.0  # the head, tied or not
     traced, untraced = [], []
     for path, part, arguments in _calls_of_parts(model, seq_len):
         try:
@@ -98,15 +98,14 @@ def flops_per_token(config: ModelConfig, seq_len: int) -> Flops:
             matrices += 3 * counter.get_total_flops() / seq_len
             traced.append(f"{path}.")
     for name, parameter in model.named_parameters():
-        share = concepts / seq_len if name.startswith("concepts.") else 2 if name == "head.weight" and config.mtp else 1
+        share = concepts / seq_len if name.startswith("concepts.") else 1
         is_counted = name.startswith(tuple(traced)) or (name == "concepts.codebooks" and "concepts.forecast." in traced)
-        if parameter.ndim > 1 and name not in ("embed.weight", "decoder.gates") and not is_counted:
+        if parameter.ndim > 1 and name not in ("embed.weight", "head.weight", "decoder.gates") and not is_counted:
             matrices += 6 * share * parameter.numel()
         if ".routers." in name and name.endswith(".first"):  # it has one row for each state that the route mixes
             kernels += 6 * share * parameter.numel()
         if name == "concepts.codebooks":
             kernels += 2 * share * parameter.numel()
-    stacks = (config.encoder_layers, seq_len), (config.concept_layers, concepts), (config.decoder_layers, seq_len)
-    pairs = sum(_keys_seen(length, window) for depth, length in stacks for window in config.windows(depth))
-    pairs += config.mtp * _keys_seen(seq_len, None)
-    return Flops(matrices, 12 * config.width * pairs / seq_len, kernels, tuple(dict.fromkeys(untraced)))
+    lengths = {"encoder": seq_len, "concepts": concepts, "decoder": seq_len, "mtp": seq_len}
+    pairs = sum(_keys_seen(length, window) for stack, length in lengths.items() for window in config.windows(stack))
+    return Flops(matrices, 12 * config.query_width * pairs / seq_len, kernels, tuple(dict.fromkeys(untraced)))

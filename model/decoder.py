@@ -9,7 +9,7 @@ from ..kernels.routes import Sources, StackedSources, spread
 from .concepts import Signals
 from .config import ModelConfig
 from .parameters import constant, layer_norm, parameter, rms_norm
-from .routes import Affine, Reads, stacked
+from .routes import Affine, Reads, Rescaled, stacked
 from .sequence import StackView
 from .stack import Stack, States, Taps
 
@@ -20,16 +20,17 @@ class Decoder(nn.Module):
         self.config = config
         width, depth = config.width, config.decoder_layers
         if config.has_concepts:
-            self.token_norm = layer_norm(width, config.norm_eps)
+            self.token_norm = None if config.grafted else layer_norm(width, config.norm_eps)
             self.fusion_norm = Affine(width)
-            self.fusion_scale = parameter(1, init=constant(0.1))
-        self.stack = Stack(config, "decoder", depth)
+            self.fusion_scale = parameter(1, init=constant(0 if config.grafted else 0.1))
+        self.stack = Stack(config, "decoder")
         if config.routes_across:
             self.gates = parameter(depth, 2, init=constant(0))
             self.forecast_norms = nn.ModuleList(Affine(width) for _ in range(depth))
-            self.forecast_diags = nn.ParameterList(parameter(width, init=constant(0.05)) for _ in range(depth))
-            self.encoder_reads = Reads(width, depth, config.encoder_layers)
-            self.concept_reads = Reads(width, depth, config.concept_layers)
+            gain = constant(0 if config.grafted else 0.05)
+            self.forecast_diags = nn.ParameterList(parameter(width, init=gain) for _ in range(depth))
+            self.encoder_reads = Reads(config, depth, config.encoder_layers)
+            self.concept_reads = Reads(config, depth, config.concept_layers)
         self.norm = rms_norm(width, config.norm_eps)
 
     def forward(self, encoded: States, signals: Signals | None, view: StackView, taps: Taps | None = None) -> Tensor:
@@ -43,7 +44,12 @@ class Decoder(nn.Module):
         readers = self.config.decoder_layers if self.config.routes_across else 0
         sources: Any = StackedSources if view.is_few else Sources
         forecast = sources([signals.forecast], readers + 1, length, signals.rate, eps)
-        x = forecast.read(readers, self.token_norm(x), *self.fusion_norm.scaled(self.fusion_scale))
+        fusion = self.fusion_norm.scaled(self.fusion_scale)
+        if self.token_norm is None:
+            rescaled = Rescaled(x, eps)
+            x = rescaled.changed_to(forecast.read(readers, rescaled.unit, *fusion))
+        else:
+            x = forecast.read(readers, self.token_norm(x), *fusion)
         if not readers:
             return self.norm(self.stack(x, view, taps=taps).final)
 

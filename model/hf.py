@@ -144,7 +144,7 @@ class NCPForCausalLM(PreTrainedModel, GenerationMixin):
             device = "cuda" if torch.cuda.is_available() else "cpu"
         dtype = options.get("dtype") or options.get("torch_dtype") or "auto"
         if dtype == "auto":
-            dtype = stored.rows("head.weight", (stored.config.vocab, stored.config.width), 0, 1).dtype
+            dtype = stored.rows("embed.weight", (stored.config.vocab, stored.config.width), 0, 1).dtype
         config.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         return cls(config, build_model(stored, device, config.dtype)).eval()
 

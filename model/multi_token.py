@@ -19,7 +19,7 @@ class MultiToken(nn.Module):
         self.state_norm = rms_norm(config.width, config.norm_eps)
         self.token_norm = rms_norm(config.width, config.norm_eps)
         self.join = linear(2 * config.width, config.width, normal(config.matrix_std))
-        self.stack = Stack(replace(config, routes="none", last_layer_full=True), "mtp", depth=1)
+        self.stack = Stack(replace(config, routes="none"), "mtp")
         self.norm = rms_norm(config.width, config.norm_eps)
 
     def forward(self, hidden: Tensor, embedded: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The whole language model."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -29,9 +29,18 @@ class Prediction(NamedTuple):
 class Head(nn.Linear):
     """Gives logits, or with targets the loss directly."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, embed: nn.Embedding) -> None:
         super().__init__(config.width, config.vocab, bias=False)
         declare(self.weight, normal(config.matrix_std))
+        if config.tie_embeddings:
+            del self.weight
+            self.tied_to = [embed]  # in a list, so that it is no child of this module
+
+    def __getattr__(self, name: str) -> Any:
+        """A tied weight is looked up at each use. So it has one owner, and stays tied when that one is sharded."""
+        if name == "weight" and "tied_to" in vars(self):
+            return self.tied_to[0].weight
+        return super().__getattr__(name)
 
     def forward(  # type: ignore[override]
         self, hidden: Tensor, targets: Tensor | None = None, z_weight: float = 0.0
@@ -51,10 +60,10 @@ class LanguageModel(nn.Module):
         self.config = config
         self.embed = nn.Embedding(config.vocab, config.width)
         declare(self.embed.weight, normal(config.matrix_std), decay=False)
-        self.encoder = Stack(config, "encoder", config.encoder_layers) if config.has_concepts else None
+        self.encoder = Stack(config, "encoder") if config.has_concepts else None
         self.concepts = ConceptModel(config) if config.has_concepts else None
         self.decoder = Decoder(config)
-        self.head = Head(config)
+        self.head = Head(config, self.embed)
         self.mtp = MultiToken(config) if config.mtp else None
         self.added_losses = nn.ModuleDict({name: build_part(config, name, AddedLoss) for name in config.added_losses})
         declarations(self)

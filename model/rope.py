@@ -1,4 +1,4 @@
-"""Rotary positions, with YaRN."""
+"""Rotary positions, with YaRN's scaling or Llama 3's."""
 
 import math
 
@@ -15,6 +15,10 @@ def rope_tables(config: ModelConfig, positions: Tensor, full_attention: bool, dt
     half = config.head_size // 2
     pairs = torch.arange(half, device=positions.device, dtype=dtype)
     frequencies, gain = 1.0 / config.rope_base ** (pairs / half), 1.0
+    if (scaling := config.llama3_rope) is not None:
+        turns = frequencies * (scaling.original_length / (2 * math.pi))
+        kept = ((turns - scaling.slow_turns) / (scaling.fast_turns - scaling.slow_turns)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
     if full_attention and (yarn := config.yarn) is not None:
 
         def pair_that_turns(times: float) -> float:

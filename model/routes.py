@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
-from ..kernels.backend import widen
+from ..kernels.backend import wide_dtype, widen
 from ..kernels.routes import Routing, Sources
+from .config import ModelConfig
 from .parameters import Rows, constant, normal, parameter
 
 
@@ -17,12 +18,12 @@ def _all_on_the_newest(rows: Rows) -> Tensor:
 class Router(nn.Module):
     """A D -> sources -> sources network with a GELU, which gives each position one weight for each source."""
 
-    def __init__(self, width: int, sources: int, softmax: bool, biased: bool = False) -> None:
+    def __init__(self, width: int, sources: int, softmax: bool, biased: bool = False, decay: bool = True) -> None:
         super().__init__()
         self.softmax = softmax
         self.first = parameter(sources, width, init=normal(width**-0.5))
         self.second = parameter(sources, sources, init=constant(0))
-        self.static = parameter(sources, init=_all_on_the_newest) if biased else None
+        self.static = parameter(sources, init=_all_on_the_newest, decay=decay) if biased else None
 
     def forward(self, x: Tensor) -> Routing:
         return Routing(x, self.first, self.second, self.static, self.softmax)
@@ -49,17 +50,34 @@ class Reads(nn.Module):
     The weights sum to 1, so the shared norm's gain and bias are applied once, after the sum.
     """
 
-    def __init__(self, width: int, readers: int, sources: int) -> None:
+    def __init__(self, config: ModelConfig, readers: int, sources: int) -> None:
         super().__init__()
+        width, gain = config.width, constant(0 if config.grafted else 0.02)
         self.norm = Affine(width)
         self.routers = nn.ModuleList(Router(width, sources, softmax=True) for _ in range(readers))
-        self.diags = nn.ParameterList(parameter(width, init=constant(0.02)) for _ in range(readers))
+        self.diags = nn.ParameterList(parameter(width, init=gain) for _ in range(readers))
 
     def forward(self, sources: Sources, gates: Tensor | None = None) -> Callable[[int, Tensor], Tensor]:
         """Returns (layer, x) -> x after that layer's read. `gates` has one number a layer."""
         factors = stacked(self.diags) if gates is None else gates[:, None] * stacked(self.diags)
         scales, shifts = (each.unbind() for each in self.norm.scaled(factors))
         return lambda layer, x: sources.read(layer, self.routers[layer](x), scales[layer], shifts[layer])
+
+
+class Rescaled:
+    """How a grafted model routes a state: at an RMS of 1, with the change scaled back to the state's own size.
+
+    A trained stream's size varies a hundredfold between positions and layers, which would overwhelm a router.
+    """
+
+    def __init__(self, state: Tensor, eps: float) -> None:
+        squares = torch.linalg.vector_norm(state, dim=-1, keepdim=True, dtype=wide_dtype(state)).square()
+        self.state, self.size = state, (squares / state.shape[-1] + eps).sqrt().to(state.dtype)
+        self.unit = state / self.size
+
+    def changed_to(self, routed: Tensor) -> Tensor:
+        """Exactly the state, if the routes have left `unit` as it was."""
+        return torch.addcmul(self.state, routed - self.unit, self.size)
 
 
 def stacked(vectors: Iterable[Tensor]) -> Tensor:

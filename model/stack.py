@@ -11,7 +11,7 @@ from .block import Block, Layer
 from .config import ModelConfig
 from .parts import build_part
 from .rope import rope_tables
-from .routes import Router
+from .routes import Rescaled, Router
 from .sequence import StackView
 
 
@@ -33,17 +33,19 @@ class Taps:
 
 
 class Stack(nn.Module):
-    def __init__(self, config: ModelConfig, name: str, depth: int) -> None:
+    def __init__(self, config: ModelConfig, name: str) -> None:
         super().__init__()
         self.config, is_decoder = config, name == "decoder"
-        self.windows = config.windows(depth)
+        self.windows = config.windows(name)
         self.keeps_raw = config.routes_across and not is_decoder
         self.blocks = nn.ModuleList(
             build_part(config, "block", Block, Layer(name, number, window))
             for number, window in enumerate(self.windows)
         )
-        routed = range(0 if config.routes == "none" else depth)
-        self.routers = nn.ModuleList(Router(config.width, i + 2, softmax=is_decoder, biased=True) for i in routed)
+        routed = range(0 if config.routes == "none" else len(self.windows))
+        # Without a softmax or decay, a grafted route starts as exactly the newest output, and need not leave it.
+        softmax, decay = is_decoder and not config.grafted, not config.grafted
+        self.routers = nn.ModuleList(Router(config.width, i + 2, softmax, biased=True, decay=decay) for i in routed)
 
     def forward(
         self,
@@ -56,17 +58,24 @@ class Stack(nn.Module):
         if self.config.yarn is not None:
             full_rope = rope_tables(self.config, view.positions, True, wide_dtype(x))
         history, raw = (StackedHistory if view.is_few else History)(len(self.routers)), []
-        if self.routers:
+        rescales = self.config.grafted and bool(self.routers)
+        if rescales:
+            history.start(Rescaled(x, self.config.norm_eps).unit)
+        elif self.routers:
             x = history.start(x)
         for layer, block in enumerate(self.blocks):
             rope = full_rope if self.windows[layer] is None else windowed_rope
             output = x = block(x, rope, view.attend(layer))
+            if rescales:
+                output = (rescaled := Rescaled(x, self.config.norm_eps)).unit
             if self.routers:
                 x, output = history.mix(self.routers[layer](output))
             if self.keeps_raw:
                 raw.append(output)
             if after_layer is not None:
                 x = after_layer(layer, x)
+            if rescales:
+                x = rescaled.changed_to(x)
             if taps is not None and layer in taps.layers:
                 taps.outputs.append(x)
         return States(x, raw)

@@ -13,6 +13,7 @@ from ..model.config import ModelConfig
 from ..model.drafter.config import DraftConfig
 from ..settings import at_least, one_of, positive, require
 from .adapt_config import AdaptConfig
+from .graft_config import GraftConfig
 
 
 @dataclass
@@ -288,6 +289,7 @@ class TrainRecipe:
     train: TrainConfig = field(default_factory=TrainConfig)
     adapt: AdaptConfig = field(default_factory=AdaptConfig)
     draft: DraftConfig = field(default_factory=DraftConfig)
+    graft: GraftConfig = field(default_factory=GraftConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
@@ -346,7 +348,7 @@ class TrainRecipe:
     def with_stated_keys(self, architecture: ModelConfig) -> ModelConfig:
         """A bundled recipe's model section yields to the model that a run starts from, and the user's keys do not."""
         given, stated = asdict(architecture), self.stated_model()
-        for key in "yarn", "parts":
+        for key in "yarn", "llama3_rope", "parts":
             stated |= {key: (given[key] or {}) | stated[key]} if stated.get(key) is not None else {}
         return ModelConfig.from_dict(given | stated | {"vocab_size": stated.get("vocab_size") or given["vocab_size"]})
 
@@ -379,6 +381,8 @@ class TrainRecipe:
             (method != "lora", "adapt.method is not lora", ["adapt.rank", "adapt.scale", "adapt.targets"]),
             (method is None, "adapt.method is null", ["adapt."]),
             (self.draft.layers is None, "draft.layers is null", ["draft."]),
+            (not model.grafted or not self.graft.is_set, "nothing is grafted", ["graft.frozen_steps", "graft.lr_"]),
+            (not model.has_concepts, "no concepts are grafted", ["graft.after"]),
             (self.draft.layers is not None, "a drafter has losses of its own", ["loss."]),
             (self.train.init_with == "progress", "the step is the parent's", ["train.start_step"]),
             (not (self.data.mix or self.data.held_out.mix), "there is no mix file", ["data.mix_"]),
@@ -393,6 +397,9 @@ class TrainRecipe:
             self.adapt.method is None or self.draft.layers is None,
             "a run either adapts a model (adapt.method) or trains a drafter (draft.layers): set one of them to null",
         )
+        if self.graft.is_set:
+            require(self.train.init_from, "a graft builds on a trained plain model: name one in train.init_from")
+            require(not self.has_base, "a graft trains the whole model, so adapt.method and draft.layers must be null")
         for name in self.loss.added:
             require(name in self.model.added_losses, f"loss.added.{name} names no loss in model.parts")
         if self.has_base:

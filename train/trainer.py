@@ -52,6 +52,7 @@ def kernel_sizes(model: ModelConfig) -> Sizes:
         model.codes,
         min(model.vocab, 20_011),
         model.head_size,
+        model.heads // model.key_value_heads,
     )
 
 
@@ -157,7 +158,8 @@ class Trainer:
             torch.manual_seed(int(digest([self.recipe.run.seed, self.step, self.ranks.rank]), 16))
         self.tokens += self.dataset.tokens_in(self.recipe.data_position(self.step), self.config.batch_size)
         loss, terms = accumulate_gradients(self.model, self.objective, parts, self.config, self.ranks, before_last)
-        norm = self.optimizer.step(lr_factor(self.recipe, self.step, self.history.rewarm), loss)
+        factor = lr_factor(self.recipe, self.step, self.history.rewarm)
+        norm = self.optimizer.step(factor, loss, self.task.lr_multipliers(self.step))
         self.sample = parts.micro_batches[0].split(1)[0]
         named = {f"loss/{name}": term for name, term in zip(self.objective.names, terms, strict=True)}
         return {"loss/total": loss, **named, "grad_norm": norm, "skipped_steps": self.optimizer.guard.skipped}

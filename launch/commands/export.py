@@ -7,8 +7,7 @@ from .model_arguments import ModelName, Precision, TokenizerName, TrustCode
 
 READERS = {
     "ncp_olmo3": "the released NCP-ArchPreview format, which the authors' runtime reads too",
-    "olmo3": "transformers' Olmo3",
-    "ncp_pretrain": "our own format, which transformers reads after `import ncp.model.hf`",
+    "ncp_pretrain": "our own format, which transformers reads with trust_remote_code=True",
 }
 
 
@@ -21,13 +20,14 @@ def export(
     tokenizer: TokenizerName = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write a model as safetensors, with its config and tokenizer.
+    """Write a model as safetensors, with its config, tokenizer and model card.
 
     Example: ncp export runs/first --out exports/first --precision bf16
     """
     from ...model.storage.export import export_model
 
     done = export_model(model, out, precision, tokenizer, trust_code=trust_code)
-    print(f"Wrote {out}: {done.bytes / 1e6:,.1f} MB of {done.dtype} in {READERS[done.model_type]}.")
+    kind = READERS.get(done.model_type, f"transformers' own format for {done.model_type}")
+    print(f"Wrote {out}: {done.bytes / 1e6:,.1f} MB of {done.dtype} in {kind}.")
     if not done.has_tokenizer:
         print("It has no tokenizer, because the model records none; --tokenizer adds one.")

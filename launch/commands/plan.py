@@ -1,7 +1,6 @@
 import json
 import sys
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -31,16 +30,15 @@ def plan(
     from ...data.dataset import short_count
     from ...data.shards.corpus import Corpus
     from ...errors import InputError
-    from ...model.storage.loading import open_model
     from ...train.distributed.memory import GIB
-    from ...train.tasks import task_class
+    from ...train.tasks import architecture_from_parent, task_class
     from ..recipe import load_recipe
 
     loaded = load_recipe(recipe, overrides or [])
-    if (source := loaded.train.init_from) and Path(source).exists():
-        loaded.model = task_class(loaded).architecture(loaded, open_model(source, loaded.train.trust_code))
-    elif source:
-        print(f"{source} is not a folder here, so this is for the recipe's own model section.", file=sys.stderr)
+    if source := loaded.train.init_from:
+        if (architecture := architecture_from_parent(loaded)) is None:
+            print(f"{source} is not a folder here, so this is for the recipe's own model section.", file=sys.stderr)
+        loaded.model = architecture or loaded.model
     if loaded.model.vocab_size is None:
         try:
             loaded.model.vocab_size = Corpus(loaded.data, loaded.run.seed, None).vocab_size

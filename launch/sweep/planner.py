@@ -13,11 +13,10 @@ from ...analysis.experiments.sweep_index import RUNGS, Entry
 from ...errors import InputError
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token
-from ...model.storage.loading import open_model
 from ...settings import checked, one_of, require
 from ...train.config import flat, is_code_file
 from ...train.datasets import dataset_of
-from ...train.tasks import task_class
+from ...train.tasks import architecture_from_parent
 from ..config import Recipe
 from ..recipe import BUNDLED, beside, find_file, load_recipe, read_yaml
 from .ladder import SIZES, rung_settings
@@ -169,8 +168,8 @@ class Planner:
         return self._shards[key]
 
     def architecture(self, recipe: Recipe) -> ModelConfig:
-        if (source := recipe.train.init_from) and Path(source).exists():
-            return task_class(recipe).architecture(recipe, open_model(source, recipe.train.trust_code))
+        if architecture := architecture_from_parent(recipe):
+            return architecture
         return replace(recipe.model, vocab_size=recipe.model.vocab_size or self.shards(recipe).vocab_size)
 
     def _sized(self, source: str, settings: Settings) -> Recipe:

@@ -127,7 +127,7 @@ class DraftTraining(LanguageModel):
         self.requires_grad_(False)
         del self.head  # modules are prefetched in the order of their making, and it runs last
         self.drafter = Drafter(config, draft)
-        self.head = DistillingHead(config).requires_grad_(False)
+        self.head = DistillingHead(config, self.embed).requires_grad_(False)
         declarations(self)
 
     def slots(self, tokens: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -60,6 +60,10 @@ class DraftBlock(Block):
             concept = self.concept_gate.tanh() * self.concept_norm(forecast)
             x = (x.unflatten(1, (forecast.shape[1], -1)) + concept[:, :, None]).flatten(1, 2)
         into_attention, from_attention, into_feed_forward, from_feed_forward = self.mixers
+        if self.config.pre_norm:
+            attended = self.attention(torch.cat([context, into_attention(self.attention_norm(x))], 1), rope, attend)
+            x = x + from_attention(attended)
+            return x + from_feed_forward(self.feed_forward(into_feed_forward(self.feed_forward_norm(x))))
         attended = self.attention(torch.cat([context, into_attention(x)], 1), rope, attend)
         x = x + from_attention(self.attention_norm(attended))
         return x + from_feed_forward(self.feed_forward_norm(self.feed_forward(into_feed_forward(x))))

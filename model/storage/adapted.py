@@ -9,8 +9,8 @@ from torch import Tensor
 from ..weights import Weights, parameter_shapes
 from .checkpoint import WEIGHTS, Checkpoint
 
-#: How peft's names for the parts of a LoRA layer end. The layer computes base + scale * B A.
-LORA_BASE, LORA_A, LORA_B = ".base_layer.weight", ".lora_A.default.weight", ".lora_B.default.weight"
+#: From peft's names for the parts of a LoRA layer. The layer computes base + scale * B A.
+LORA_BASE, LORA_A, LORA_B = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
 
 
 def is_adapted(stored: Checkpoint) -> bool:

@@ -21,12 +21,15 @@ from ..config import ModelConfig
 from ..user_code import code_files
 from ..weights import Weights, parameter_shapes
 from . import ncp_olmo3, ncp_pretrain
-from .folder import CONFIG, FORMATS, INDEX, Format, ModelFolder
+from .card import model_card
+from .folder import CONFIG, INDEX, Format, ModelFolder, format_for
 from .loading import context_length, dtype_of, open_model, verify_weights
-from .stored_config import read_json
+from .stored_config import MODELLING, read_json
 from .tokenizer import model_tokenizer
 
 SHARD_BYTES = 2 << 30
+#: Tells the modelling file how to read an export in the released format.
+RENAMING = "as_ncp_pretrain.json"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -62,12 +65,19 @@ def export_model(
         exported = write_folder(partial, stored.config, stored, context_length(stored), ids, dtype, shard_bytes)
         if loaded is not None:
             loaded.save(partial)
+        card = model_card(stored, _exported(stored.config), exported.model_type, loaded is not None)
+        (partial / "README.md").write_text(card, encoding="utf-8")
         partial.replace(out)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot write {out}: {error}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return exported._replace(has_tokenizer=loaded is not None)
+
+
+def _exported(config: ModelConfig) -> ModelConfig:
+    """Without what only training uses."""
+    return replace(config.without_added_losses(), mtp=False)
 
 
 def write_folder(
@@ -79,17 +89,24 @@ def write_folder(
     dtype: torch.dtype | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> Exported:
-    """Writes the config and the weights, without the block that only training uses."""
-    config = replace(config.without_added_losses(), mtp=False)
-    layout: Format = ncp_pretrain if config.parts else next(each for each in FORMATS if each.fits(config))
+    """Writes the config, the weights, and the code that transformers needs for them."""
+    config = _exported(config)
+    layout = format_for(config)
     write_files(folder, code_files(config))
     sizes = _write_shards(folder, _tensors(layout, config, weights, dtype), shard_bytes)
     kind = str(sizes.most_common(1)[0][0]).removeprefix("torch.")
     # Left out, these would be given the ids of another tokenizer by transformers.
     ids = {key: token_ids.get(key) for key in TOKEN_IDS}
-    _write_json(folder / CONFIG, layout.write_config(config, context) | ids | {"dtype": kind})
-    if layout.MODEL_TYPE == ncp_olmo3.MODEL_TYPE:
-        (folder / f"{ncp_olmo3.CONFIG_MODULE}.py").write_text(ncp_olmo3.CONFIG_CODE, encoding="utf-8")
+    common = ids | {"dtype": kind}
+    _write_json(folder / CONFIG, (written := layout.write_config(config, context)) | common)
+    if "auto_map" in written:
+        shutil.copyfile(Path(__file__).with_name(f"{MODELLING}.py"), folder / f"{MODELLING}.py")
+    if layout is ncp_olmo3:
+        shapes = parameter_shapes(config).items()
+        tensors = {name: [shape, list(layout.stored_tensors(name, shape, config))] for name, shape in shapes}
+        _write_json(
+            folder / RENAMING, {"config": ncp_pretrain.write_config(config, context) | common, "tensors": tensors}
+        )
     return Exported(layout.MODEL_TYPE, kind, sizes.total(), has_tokenizer=False)
 
 

@@ -12,17 +12,20 @@ from ...errors import InputError
 from ..config import ModelConfig
 from ..user_code import trust
 from ..weights import parameter_shapes
-from . import ncp_olmo3, ncp_pretrain, olmo3
+from . import ncp_olmo3, ncp_pretrain
+from .families import FAMILIES
 from .stored_config import check_switches, read_json, refuse
 
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
-PREFIX = "model."
+PREFIX, EMBEDDING, HEAD = "model.", "embed_tokens.weight", "lm_head.weight"
+COMPARED_ROWS = 1024
 
 
 class Format(Protocol):
-    """What each format's module has."""
+    """A module or an object that reads and writes one `model_type`."""
 
-    MODEL_TYPE: str
+    @property
+    def MODEL_TYPE(self) -> str: ...
 
     def fits(self, config: ModelConfig) -> bool: ...
 
@@ -34,7 +37,7 @@ class Format(Protocol):
 
 
 #: A model is exported in the first that fits it.
-FORMATS: tuple[Format, ...] = (ncp_olmo3, olmo3, ncp_pretrain)
+FORMATS: tuple[Format, ...] = (ncp_olmo3, *FAMILIES, ncp_pretrain)
 
 
 def format_of(stored: Mapping[str, Any]) -> Format:
@@ -42,7 +45,12 @@ def format_of(stored: Mapping[str, Any]) -> Format:
     for each in FORMATS:
         if stored.get("model_type") == each.MODEL_TYPE:
             return each
-    raise refuse("model_type", stored.get("model_type"), " or ".join(each.MODEL_TYPE for each in FORMATS))
+    raise refuse("model_type", stored.get("model_type"), "one of " + ", ".join(each.MODEL_TYPE for each in FORMATS))
+
+
+def format_for(config: ModelConfig) -> Format:
+    fitting = [ncp_pretrain] if config.parts else [each for each in FORMATS if each.fits(config)]
+    return next((each for each in fitting if config.export_type == each.MODEL_TYPE), fitting[0])
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -61,7 +69,7 @@ def _listed(names: Sequence[str]) -> str:
 class ModelFolder:
     """Checks every tensor's name and shape on opening, and reads only the rows asked for."""
 
-    def __init__(self, path: Path, trust_code: bool = False) -> None:
+    def __init__(self, path: Path, trust_code: bool = False, with_weights: bool = True) -> None:
         self.path = path
         stored = read_json(path / CONFIG)
         layout = format_of(stored)
@@ -77,7 +85,8 @@ class ModelFolder:
             for name, shape in parameter_shapes(self.config).items()
         }
         self._places: dict[str, tuple[Path, str]] = {}
-        self._check(self._scan())
+        if with_weights:
+            self._check(self._without_copies(self._scan()))
 
     def _scan(self) -> dict[str, tuple[int, ...]]:
         shapes = {}
@@ -95,6 +104,16 @@ class ModelFolder:
             except (OSError, SafetensorError) as error:
                 raise InputError(f"cannot read {file}: {error}") from None
         return shapes
+
+    def _without_copies(self, found: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+        """Some folders also hold what follows from the rest: the rotary frequencies, or a tied head."""
+        found = {name: shape for name, shape in found.items() if not name.endswith("rotary_emb.inv_freq")}
+        if self.config.tie_embeddings and HEAD in found:
+            found.setdefault(EMBEDDING, found.pop(HEAD))
+            self._places.setdefault(EMBEDDING, self._places[HEAD])
+            if not self._read(HEAD, slice(0, COMPARED_ROWS)).equal(self._read(EMBEDDING, slice(0, COMPARED_ROWS))):
+                raise refuse("tie_word_embeddings", True, f"false, as {HEAD} in {self.path} is not the embedding")
+        return found
 
     def _check(self, found: dict[str, tuple[int, ...]]) -> None:
         wanted = {name: shape for parts in self._parts.values() for name, shape in parts.items()}

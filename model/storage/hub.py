@@ -20,12 +20,14 @@ def is_hub_model(name: str) -> bool:
     return bool(slash) and owner not in LOCAL_FOLDERS and is_hub_name(name)
 
 
-def download_model(name: str, trust_code: bool = False, **options: Any) -> Path:
+def download_model(name: str, trust_code: bool = False, with_weights: bool = True, **options: Any) -> Path:
     """The model's folder in the Hub's cache. Without a network, that is what an earlier call left there."""
     folder = _download(name, [CONFIG, INDEX], options)
     # A model that we cannot run is refused before its weights are fetched.
     stored = read_json(folder / CONFIG)
     format_of(stored).read_config(stored)
+    if not with_weights:
+        return folder
     return _download(name, [*FILES, *weight_files(folder), *[STORED_FILES] * trust_code], options)
 
 

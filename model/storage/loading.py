@@ -40,6 +40,13 @@ def open_model(name: str | Path, trust_code: bool = False) -> StoredModel:
     raise InputError(f"there is no model folder, checkpoint or run at {path}")
 
 
+def peek_at_model(name: str, trust_code: bool = False) -> StoredModel:
+    """For its architecture alone: of a model on the Hub, only the config is fetched."""
+    if is_hub_model(name) and not trust_code:
+        return ModelFolder(download_model(name, with_weights=False), with_weights=False)
+    return open_model(name, trust_code)
+
+
 def _open_checkpoint(path: Path, trust_code: bool) -> Checkpoint:
     stored = Checkpoint(path)
     if stored.manifest.recipe.get("draft", {}).get("layers"):

@@ -6,24 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..config import ModelConfig
-from .stored_config import check_switches, number, refuse
+from .stored_config import auto_map, check_switches, number, refuse
 
 MODEL_TYPE = "ncp_olmo3"
-
-#: The authors' vLLM plugin registers no config class for this type, so a folder has to bring one.
-CONFIG_MODULE = "configuration_ncp_olmo3"
-CONFIG_CODE = """from transformers import PretrainedConfig
-
-
-class NCPOlmo3Config(PretrainedConfig):
-    model_type = "ncp_olmo3"
-    attribute_map = {
-        "num_hidden_layers": "num_layers",
-        "num_key_value_heads": "num_query_groups",
-        "intermediate_size": "ffn_hidden_size",
-        "rms_norm_eps": "layernorm_epsilon",
-    }
-"""
 
 #: Our field for each key that is a plain size.
 SIZES = {
@@ -169,13 +154,15 @@ def read_config(stored: Mapping[str, Any]) -> ModelConfig:
 def fits(config: ModelConfig) -> bool:
     """Whether the authors' runtime computes this architecture. It takes `softmax` and then merges raw logits."""
     theirs = replace(config, last_layer_full=False)
-    depths = config.encoder_layers, config.concept_layers, config.decoder_layers
+    others = config.pre_norm, config.qkv_bias, config.tie_embeddings, config.grafted, config.llama3_rope, config.yarn
     return (
         config.routes_across
         and config.merge == "raw_logits"
         and config.encoder_layers > 1  # or the concept stack has no encoder layer to read
-        and config.yarn is None
-        and all(config.windows(depth) == theirs.windows(depth) for depth in depths)
+        and not any(others)
+        and config.qk_norm != "none"
+        and config.key_width == config.query_width == config.width
+        and all(config.windows(stack) == theirs.windows(stack) for stack in ("encoder", "concepts", "decoder"))
     )
 
 
@@ -185,7 +172,7 @@ def write_config(config: ModelConfig, context: int) -> dict[str, Any]:
     return {
         "architectures": ["NCPOlmo3ForCausalLM"],
         "model_type": MODEL_TYPE,
-        "auto_map": {"AutoConfig": f"{CONFIG_MODULE}.NCPOlmo3Config"},
+        "auto_map": auto_map("NCPOlmo3Config", "NCPOlmo3ForCausalLM"),
         "weight_key_format": "huggingface_state_dict",
         **{key: getattr(config, field) for key, field in SIZES.items()},
         "num_layers": config.encoder_layers + config.decoder_layers,

@@ -7,7 +7,7 @@ from typing import Any
 from ...errors import InputError
 from ..config import ModelConfig
 from ..user_code import stored_name
-from .stored_config import number
+from .stored_config import auto_map, number
 
 MODEL_TYPE = "ncp_pretrain"
 FORMAT_VERSION = 1
@@ -27,6 +27,7 @@ def write_config(config: ModelConfig, context: int) -> dict[str, Any]:
     return {
         "architectures": ["NCPForCausalLM"],
         "model_type": MODEL_TYPE,
+        **({} if parts else {"auto_map": auto_map("NCPConfig", "NCPForCausalLM")}),
         "format_version": FORMAT_VERSION,
         "max_position_embeddings": context,
         "model": asdict(replace(config, parts=parts)),

@@ -7,6 +7,13 @@ from typing import Any
 
 from ...errors import InputError
 
+#: The module that an export of our own types carries for transformers.
+MODELLING = "modeling_ncp"
+
+
+def auto_map(config_class: str, model_class: str) -> dict[str, str]:
+    return {"AutoConfig": f"{MODELLING}.{config_class}", "AutoModelForCausalLM": f"{MODELLING}.{model_class}"}
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:

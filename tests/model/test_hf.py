@@ -139,14 +139,14 @@ def test_an_olmo3_folder_with_yarn_comes_in(olmo3, stored):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"num_key_value_heads": 1}, "num_key_value_heads"),
+        ({"attention_bias": True}, "attention_bias"),
         ({"tie_word_embeddings": True}, "tie_word_embeddings"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_type"),
         ({"rope_scaling": {"truncate": False}}, "truncate"),
         ({"layer_types": ["full_attention"] + ["sliding_attention"] * 4}, "layer_types"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"model_type": "llama"}, "model_type"),
+        ({"model_type": "gemma"}, "model_type"),
     ],
 )
 def test_an_olmo3_option_that_we_lack_is_refused_by_name(olmo3, changes, named):

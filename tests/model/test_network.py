@@ -187,11 +187,7 @@ def test_flops_agree_with_pytorchs_counter(variant, monkeypatch):
         48 * flops.matrices
     )
     # The counter takes no account of masks, so attention is counted from the masks themselves.
-    stacks = (
-        (config.encoder_layers, 24),
-        (config.concept_layers, 24 // config.chunk),
-        (config.decoder_layers, 24),
-    )
+    stacks = ("encoder", 24), ("concepts", 24 // config.chunk), ("decoder", 24)
     pairs = sum(visible(torch.arange(n), torch.arange(n), w).sum() for d, n in stacks for w in config.windows(d))
     pairs += config.mtp * 24 * 25 // 2
-    assert 24 * flops.attention == pytest.approx(3 * 4 * config.width * int(pairs))
+    assert 24 * flops.attention == pytest.approx(3 * 4 * config.query_width * int(pairs))

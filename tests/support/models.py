@@ -23,6 +23,7 @@ SMALL = ModelConfig(
     full_attention_every=2,
 )
 PLAIN = {"encoder_layers": 0, "concept_layers": 0, "decoder_layers": 3, "routes": "none"}
+QWEN = {"pre_norm": True, "qkv_bias": True, "heads": 4, "kv_heads": 2, "head_dim": 4}
 VARIANTS = {
     "default": {},
     "released": {"merge": "raw_logits", "qk_norm": "full"},
@@ -31,6 +32,8 @@ VARIANTS = {
     "chunks_of_3": {"chunk": 3},
     "one_encoder_layer": {"encoder_layers": 1},
     "mtp": {"mtp": True},
+    "qwen_blocks": {**QWEN, "tie_embeddings": True},
+    "grafted": {"grafted": True, "pre_norm": True, "qk_norm": "none", "kv_heads": 1},
     "plain": PLAIN,
     "plain_with_routes": {**PLAIN, "routes": "within"},
 }

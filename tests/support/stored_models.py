@@ -3,6 +3,7 @@
 from functools import cache
 from types import SimpleNamespace
 
+import torch
 from models import PLAIN, lively_model
 from typer.testing import CliRunner
 
@@ -38,3 +39,20 @@ def command(*arguments):
     result = CliRunner().invoke(app, [str(each) for each in arguments], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
+
+
+def family_model(folder, family, **options):
+    """A small model of one of transformers' own types, as it saves one, with no parameter left at 0 or 1."""
+    import transformers
+
+    sizes = {"vocab_size": 67, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 4}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+    ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**sizes | heads | ids | options)
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model

@@ -42,7 +42,11 @@ class Layout:
     @property
     def value_bytes(self) -> int:
         precision = self.recipe.train.precision
-        return 2 if precision == "bf16" or (precision == "auto" and self.device_type == "cuda") else 4
+        return 2 if precision == "bf16" or (precision == "auto" and self.is_gpu) else 4
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device_type == "cuda"
 
     @property
     def compiled(self) -> bool:
@@ -65,13 +69,16 @@ class Layout:
 def _block_bytes(layout: Layout, recompute: str) -> float:
     """What a block keeps of one position for the backward pass."""
     model, size = layout.recipe.model, layout.value_bytes
-    if recompute != "none":
-        return size * model.width * (7 if recompute == "selective" else 1)
+    attention = 2 * (model.query_width + model.key_width)  # queries, keys, values and the result
+    normed = 2 * model.width + (model.query_width + model.key_width) * (model.qk_norm != "none")
+    if recompute == "full":
+        return size * model.width
+    if recompute == "selective":
+        return size * ((3 - model.pre_norm) * model.width + attention)
     if layout.compiled:
-        return size * (10 * model.width + 3 * model.ffn_width)
-    # Only GPUs have a fused RMSNorm; elsewhere each of the four norms keeps two float32 states.
-    norms = 4 * size if layout.device_type == "cuda" else 8 * 4
-    return size * (6 * model.width + 4 * model.ffn_width) + norms * model.width
+        return size * (2 * model.width + attention + normed + 3 * model.ffn_width)
+    # Only GPUs have a fused RMSNorm; elsewhere each norm keeps two float32 states.
+    return size * (2 * model.width + attention + 4 * model.ffn_width) + normed * (size if layout.is_gpu else 8)
 
 
 def _route_states(layout: Layout) -> float:
@@ -79,7 +86,8 @@ def _route_states(layout: Layout) -> float:
     model = layout.recipe.model
     states = 3.0 + 6 * model.mtp  # the last norm and the head
     if model.routes != "none":
-        states += model.encoder_layers + model.decoder_layers + model.concept_layers / model.chunk
+        layers = model.encoder_layers + model.decoder_layers + model.concept_layers / model.chunk
+        states += layers * (3 if model.grafted else 1)  # a graft also keeps each state at its own size, and its change
     if model.has_concepts:
         states += 1 + (8 + model.segments * model.codes / model.width) / model.chunk
     if model.routes_across:  # the inputs of the routers, and the pooled encoder states
@@ -112,7 +120,7 @@ def memory_by_part(layout: Layout) -> Parts:
         "route activations": tokens * size * model.width * _route_states(layout),
     }
     slice_rows = min(rows_a_slice(model.vocab, layout.device_type), tokens)
-    padded_copy = table * (layout.device_type == "cuda")
+    padded_copy = table * layout.is_gpu
     logits = size * (slice_rows * model.vocab + padded_copy + table)
     redone = tokens * _block_bytes(layout, "none") * (train.recompute != "none")
     in_block = redone + tokens * size * (2 * model.ffn_width + 2 * model.width) + size * block

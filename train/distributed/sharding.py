@@ -38,9 +38,9 @@ def blocks_of(model: nn.Module) -> list[Block]:
     return [module for module in model.modules() if isinstance(module, Block)]
 
 
-def _keep_narrow(width: int, _: object, op: Any, *args: Any, **__: Any) -> CheckpointPolicy:
-    """Keeps what is slow to compute and small to hold: attention, and matmul results as wide as the model."""
-    narrow_matmul = op is torch.ops.aten.mm.default and args[1].shape[1] == width
+def _keep_narrow(widths: tuple[int, ...], _: object, op: Any, *args: Any, **__: Any) -> CheckpointPolicy:
+    """Keeps what is slow to compute and small to hold: attention, and all matmuls but the feed-forward's wide ones."""
+    narrow_matmul = op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and args[-1].shape[1] in widths
     keep = narrow_matmul or "attention" in str(op) or "attn" in str(op)
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
@@ -57,7 +57,8 @@ def compile_and_recompute(
     # Only a block of the user's may draw random numbers.
     options: dict[str, Any] = {"preserve_rng_state": "block" in blocks[0].config.parts}
     if recompute == "selective":
-        policy = partial(_keep_narrow, blocks[0].config.width)
+        config = blocks[0].config
+        policy = partial(_keep_narrow, (config.width, config.query_width, config.key_width))
         options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
     if compiled:
         # Blocks share graphs: one for each length, kind of attention, and training or validation.
@@ -74,10 +75,10 @@ def blocks_a_unit(block_values: float) -> int:
     return max(int(UNIT_VALUES // block_values), 1)
 
 
-def _units(model: nn.Module) -> Iterator[list[Any]]:
+def _units(model: Any) -> Iterator[list[Any]]:
     """In the order in which they run."""
     for module in model.modules():
-        if module is model.embed or module is model.head:
+        if (module is model.embed or module is model.head) and not model.config.tie_embeddings:
             yield [module]
         elif isinstance(module, nn.ModuleList) and (blocks := [each for each in module if isinstance(each, Block)]):
             size = blocks_a_unit(sum(each.numel() for each in blocks[0].parameters()))
@@ -85,7 +86,7 @@ def _units(model: nn.Module) -> Iterator[list[Any]]:
 
 
 def shard(model: nn.Module, ranks: Ranks, config: TrainConfig) -> None:
-    """Blocks, the embedding and the head are in units of their own; routes and norms stay with the root."""
+    """Blocks, the embedding and the head are in units of their own; the root has routes, norms and a tied embedding."""
     policy = MixedPrecisionPolicy(compute_dtype(config, ranks.device), torch.float32, cast_forward_inputs=False)
     units = list(_units(model))
     for unit in units:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ...kernels.attention import visible
+from ...kernels.attention import for_each_head, visible
 from ...model.block import Attention
 from ..distributed.sharding import measuring
 from ..objective import Objective, Sequences
@@ -18,7 +18,8 @@ KINDS = ("max_logit", "query_norm", "key_norm")
 
 
 def _measure(found: dict[str, Tensor], name: str, layer: Attention, args: Any) -> None:
-    query, key, _ = (each.float().transpose(1, 2) for each in layer.project(*args[:2]))
+    query, key, _ = layer.project(*args[:2])
+    query, key = (for_each_head(each, query).float().transpose(1, 2) for each in (query, key))
     positions = torch.arange(query.shape[2], device=query.device)
     peaks = []
     for start in range(0, len(positions), QUERIES):

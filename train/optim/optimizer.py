@@ -1,6 +1,7 @@
 """Muon and AdamW on shards, with clipping. A bad step is masked on the device, without a host sync."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from ..distributed.ranks import Ranks
 from ..distributed.sharding import local
 from . import muon
 from .guard import StepGuard
+
+#: The parameters that are updated alike: by whether Muon trains them, whether they decay, and their learning rate.
+Groups = dict[tuple[bool, bool, float], list[str]]
 
 
 def muon_names(model: nn.Module, config: OptimConfig) -> list[str]:
@@ -58,8 +62,11 @@ class Optimizer:
         self.guard.restore(scalars["guard"])
 
     @torch.no_grad()
-    def step(self, lr_factor: float, loss: Tensor) -> Tensor:
-        """Applies and clears the gradients. Returns their norm before clipping."""
+    def step(self, lr_factor: float, loss: Tensor, multipliers: Mapping[str, float] | None = None) -> Tensor:
+        """Applies and clears the gradients, and returns their norm before clipping.
+
+        `multipliers` scale the learning rates of the parameters that they name.
+        """
         grads = {name: local(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in self.parameters.items()}
         held = [grad for grad in grads.values() if grad.numel()] or [self.updates.new_zeros(1)]
         squares = torch.stack(torch._foreach_norm(held)).square().sum()
@@ -69,14 +76,17 @@ class Optimizer:
         if self.config.clip is not None:
             torch._foreach_mul_(held, (self.config.clip / (norm + 1e-6)).clamp(max=1))
         rejected = (~accepted).float()
-        self._muon(grads, lr_factor, rejected)
-        self._adamw(grads, lr_factor, rejected)
+        groups: Groups = defaultdict(list)
+        for name in (name for name in grads if grads[name].numel()):
+            groups[name in self.momenta, self.decays[name], lr_factor * (multipliers or {}).get(name, 1)].append(name)
+        self._muon(grads, {group: names for group, names in groups.items() if group[0]}, rejected)
+        self._adamw(grads, {group: names for group, names in groups.items() if not group[0]}, rejected)
         self.updates += accepted
         for parameter in self.parameters.values():
             parameter.grad = None
         return norm
 
-    def _muon(self, grads: dict[str, Tensor], lr_factor: float, rejected: Tensor) -> None:
+    def _muon(self, grads: dict[str, Tensor], groups: Groups, rejected: Tensor) -> None:
         """Each stage is one operation on all the matrices. The gradients' memory holds what passes between them."""
         config = self.config
         held = [name for name in self.matrices if grads[name].numel()]
@@ -87,18 +97,15 @@ class Optimizer:
         shards = [grads[name] for name in self.matrices]
         for hands in self.rounds:
             muon.orthogonalise_shards(hands, shards, self.shapes, self.ranks.shard_group, self.muon_dtype)
-        lr = lr_factor * (config.lr if config.muon_lr is None else config.muon_lr)
+        lr = config.lr if config.muon_lr is None else config.muon_lr
         decay = config.weight_decay if config.muon_weight_decay is None else config.muon_weight_decay
-        for decays in {self.decays[name] for name in held}:
-            names = [name for name in held if self.decays[name] == decays]
-            _descend(
-                [local(self.parameters[n]) for n in names], [grads[n] for n in names], lr, decay * decays, rejected
-            )
+        for (_, decays, lr_factor), names in groups.items():
+            weights = [local(self.parameters[name]) for name in names]
+            _descend(weights, [grads[name] for name in names], lr_factor * lr, decay * decays, rejected)
 
-    def _adamw(self, grads: dict[str, Tensor], lr_factor: float, rejected: Tensor) -> None:
+    def _adamw(self, grads: dict[str, Tensor], groups: Groups, rejected: Tensor) -> None:
         config = self.config
-        for decays in True, False:
-            names = [n for n in self.means if self.decays[n] == decays and grads[n].numel()]
+        for (_, decays, lr_factor), names in groups.items():
             adamw(
                 [local(self.parameters[name]) for name in names],
                 [grads[name] for name in names],

@@ -70,7 +70,7 @@ def _as_peft_starts_a(rows: Rows) -> Tensor:
 
 def first_values(adapted: nn.Module, seed: int, base: Weights) -> Weights:
     def source(name: str) -> str | None:
-        return None if name.endswith((LORA_A, LORA_B)) else name.replace(LORA_BASE, ".weight")
+        return None if name.endswith((LORA_A, LORA_B)) else name.replace(LORA_BASE, ".")
 
     return Inheriting(base, InitialWeights(adapted, seed), source)
 
@@ -79,7 +79,7 @@ def adaptation_flops(config: ModelConfig, adapt: AdaptConfig, seq_len: int) -> f
     """For one token. A matmul with a frozen matrix costs 2 forward and 2 backward, where a trained one costs 2 + 4."""
     whole, concept_share = flops_per_token(config, seq_len), seq_len // config.chunk / seq_len
     if adapt.method == "vq":  # gradients go back through the head and the decoder, and stop at the forecast
-        last_full = config.windows(config.decoder_layers)[-1] is None
+        last_full = config.windows("decoder")[-1] is None
         blocks = {name: part for name, part in config.parts.items() if name == "block"}
         alone = replace(config, encoder_layers=0, concept_layers=0, last_layer_full=last_full, parts=blocks)
         decoder = flops_per_token(alone, seq_len)

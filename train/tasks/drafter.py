@@ -50,8 +50,8 @@ def drafting_flops(model: DraftTraining, seq_len: int) -> float:
     slots = min(draft.anchors, seq_len - 1) * draft.block / seq_len
     head, layers = target.vocab * target.width, len(drafter.blocks)
     frozen = flops_per_token(target, seq_len).total / 3 - 2 * head
-    context = 4 * drafter.context.weight.numel() + 6 * layers * 2 * target.width**2
+    context = 4 * drafter.context.weight.numel() + 6 * layers * 2 * target.width * target.key_width
     matrices = sum(each.numel() for each in drafter.parameters() if each.ndim == 2) - drafter.context.weight.numel()
-    attention = 12 * layers * target.width * (seq_len / 2 + draft.block)
+    attention = 12 * layers * target.query_width * (seq_len / 2 + draft.block)
     heads = (6 if draft.labels == "target" else 4) * head
     return frozen + context + slots * (6 * matrices + attention + heads)

@@ -1,7 +1,8 @@
 """Training all of a language model, from scratch or from another."""
 
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import ClassVar
 
 from torch import nn
 
@@ -20,7 +21,18 @@ from ..objective import LanguageModelling, Sequences
 from .task import Measurement, Say, Task
 
 #: Settings that any weights can be run with.
-ADJUSTABLE = ("window", "full_attention_every", "last_layer_full", "rope_base", "yarn", "norm_eps", "merge", "parts")
+ADJUSTABLE = (
+    "window",
+    "full_attention_every",
+    "last_layer_full",
+    "rope_base",
+    "yarn",
+    "llama3_rope",
+    "norm_eps",
+    "merge",
+    "parts",
+    "export_type",
+)
 
 
 def refuse_other_architecture(wanted: ModelConfig, given: ModelConfig, reason: str) -> None:
@@ -42,7 +54,8 @@ class LanguageModelTask(Task):
 
 
 class Pretraining(LanguageModelTask):
-    fixed_keys = ("train.init_from",)
+    fixed_keys: ClassVar[tuple[str, ...]] = ("train.init_from",)
+    adjustable: ClassVar[tuple[str, ...]] = ADJUSTABLE
 
     def __init__(self, recipe: TrainRecipe) -> None:
         super().__init__(recipe)
@@ -51,24 +64,32 @@ class Pretraining(LanguageModelTask):
 
     @classmethod
     def architecture(cls, recipe: TrainRecipe, parent: StoredModel) -> ModelConfig:
-        given, wanted = parent.config, recipe.with_stated_keys(parent.config)
+        return cls.adjusted(parent.config, recipe, parent)
+
+    @classmethod
+    def adjusted(cls, given: ModelConfig, recipe: TrainRecipe, parent: StoredModel) -> ModelConfig:
+        """With the user's `model` keys, which must fit the parent's weights."""
+        wanted = recipe.with_stated_keys(given)
         if wanted.yarn and not given.yarn and not recipe.is_stated("model.yarn.original_length"):
             wanted.yarn.original_length = context_length(parent)
-        possible = replace(given, mtp=given.mtp and wanted.mtp, **{key: getattr(wanted, key) for key in ADJUSTABLE})
+        possible = replace(given, mtp=given.mtp and wanted.mtp, **{key: getattr(wanted, key) for key in cls.adjustable})
         refuse_other_architecture(wanted, possible, f"the weights of {parent.path} do not fit the recipe's model")
         return wanted
 
     def first_values(self, weights: StoredModel) -> Weights:
-        parts = tuple(path for path, module in self.model.named_modules() if self._is_the_users(module))
+        return Inheriting(weights, InitialWeights(self.model, self.recipe.run.seed), partial(self.source_in, weights))
 
-        def source(name: str) -> str | None:
-            return None if name.startswith(parts) and not weights.holds(name) else name
+    def source_in(self, parent: StoredModel, name: str) -> str | None:
+        """A parameter's name in the parent, or None if it is new."""
+        return None if name.startswith(self._paths_of_parts) and not parent.holds(name) else name
 
-        return Inheriting(weights, InitialWeights(self.model, self.recipe.run.seed), source)
+    @cached_property
+    def _paths_of_parts(self) -> tuple[str, ...]:
+        return tuple(path for path, module in self.model.named_modules() if self._is_the_users(module))
 
     def _is_the_users(self, module: nn.Module) -> bool:
         return any(type(module) is class_of(part) for part in self.recipe.model.parts.values())
 
     def branch(self, parent: StoredModel, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
-        if new := [name for name, _ in self.model.named_parameters() if not parent.holds(name)]:
+        if new := [name for name, _ in self.model.named_parameters() if self.source_in(parent, name) is None]:
             say(f"{len(new)} tensor(s) are not in that model and start afresh, such as {new[0]}.")

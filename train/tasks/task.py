@@ -64,6 +64,10 @@ class Task(ABC):
         """Called once `model` has its values, before the first step of this start."""
         self.held_out = held_out
 
+    def lr_multipliers(self, step: int) -> dict[str, float]:
+        """Of the schedule's learning rate at a step, for the parameters that do not take it as it is."""
+        return {}
+
     def validate(self) -> dict[str, float]:
         losses = self.held_out.losses(self.model) if self.held_out.windows else {}
         return {f"val/{name}": value for name, value in losses.items()}
