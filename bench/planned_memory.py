@@ -1,6 +1,7 @@
 """The memory that `ncp plan` estimates, against what real steps allocate: `python bench/planned_memory.py`."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,12 +45,14 @@ def recipes(width: int, length: int) -> dict[str, TrainRecipe]:
     train = TrainConfig(batch_size=8, micro_batch_size=4)
     base = TrainRecipe(model=model, data=DataConfig(seq_len=length), train=train)
     plain = replace(model, encoder_layers=0, concept_layers=0, decoder_layers=8, routes="none")
+    llama: dict[str, Any] = {"pre_norm": True, "qk_norm": "none", "kv_heads": 1, "tie_embeddings": True}
     return {
         "NCP": base,
         "selective recomputation": replace(base, train=replace(train, recompute="selective")),
         "full recomputation, AdamW": replace(base, train=replace(train, recompute="full"), optim=OptimConfig("adamw")),
         "plain, one micro-batch": replace(base, model=plain, train=TrainConfig(batch_size=4, reshard=False)),
         "one short sequence": replace(base, train=TrainConfig(batch_size=1), data=DataConfig(seq_len=length // 4)),
+        "a graft onto Llama's blocks": replace(base, model=replace(model, grafted=True, **llama)),
         "bf16": replace(base, train=replace(train, precision="bf16")),
     }
 

@@ -43,12 +43,14 @@ def steps(name, overrides, world, card):
     from ncp.launch.recipe import load_recipe
     from ncp.train import trainer
     from ncp.train.distributed.memory import total
+    from ncp.train.tasks import architecture_from_parent
 
     if world > 1:
         null_gpu.fake_group(world)
 
     trainer.fill_shards = lambda *_: None  # drawing billions of first values takes minutes
     recipe = load_recipe(name, overrides)
+    recipe.model = architecture_from_parent(recipe) or recipe.model
     seen = before_each_step(recipe, 4, null_gpu.counts)
     start, end = list(pairwise(seen))[2]
     plan = make_plan(recipe, world, card, 0.45)

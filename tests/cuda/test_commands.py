@@ -68,6 +68,15 @@ def test_decoding_builds_no_cudnn_plan(base):
     assert seen["syncs"] >= 20 and seen["cudnn_plans"] == 0
 
 
+def test_grouped_keys_take_a_graft_and_decode(text, tmp_path):
+    llama = "kv_heads=1", "pre_norm=true", "qk_norm=none", "encoder_layers=0", "concept_layers=0", "routes=none"
+    data, base = f"data.paths={text}", tmp_path / "base"
+    train("tiny", *SMALL, *(f"model.{each}" for each in llama), data, f"run.dir={base}")
+    train("tiny", *SMALL, "graft.routes=all", f"train.init_from={base}", data, f"run.dir={tmp_path / 'graft'}")
+    prompts = "--prompt", "def message_from_string(text): " * 12, "--prompt", "def"
+    assert seen_in(command, "generate", tmp_path / "graft", *prompts, "--max-tokens", "8")["cudnn_plans"] == 0
+
+
 @pytest.mark.parametrize("method", ["vq", "lora", "full"])
 def test_adaptation(method, base, text, tmp_path):
     settings = f"adapt.method={method}", f"train.init_from={base}", f"train.reshard={method != 'lora'}"

@@ -1,9 +1,15 @@
 """Steps of the real-size recipes. The null GPU shows what they ask of a device, and nothing of its speed."""
 
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from scenarios import seen_in, steps
+
+from ncp.model import ModelConfig
+from ncp.model.storage.export import write_folder
 
 pytestmark = pytest.mark.cuda
 TWO_OF_16 = ["train.batch_size=32", "train.micro_batch_size=16"]
@@ -61,3 +67,16 @@ def test_auto_fills_a_24_gb_card():
 def test_auto_fills_an_h100_under_full_recomputation():
     seen = sound_steps("ncp-1b", ["train.recompute=full", "train.batch_size=128"])
     assert seen["micro_batches"][1] >= 32
+
+
+def test_a_graft_onto_smollm2_135m_fills_a_24_gb_card(tmp_path):
+    config = ModelConfig(49_152, 576, 9, 1536, 0, 0, 30, "none", qk_norm="none", window=None, kv_heads=3)
+    zeros = SimpleNamespace(rows=lambda _, shape, *__: torch.zeros(shape, dtype=torch.bfloat16))
+    write_folder(tmp_path, replace(config, pre_norm=True, tie_embeddings=True), zeros, 8192, {})
+    seen = sound_steps("graft", [f"train.init_from={tmp_path}", "graft.frozen_steps=1"], card="rtx-4090")
+    assert 14 * 2**30 < seen["peak"] < 21 * 2**30
+
+
+def test_grouped_keys_and_a_tied_embedding_under_fsdp_and_recomputation():
+    qwen = "kv_heads=2", "head_dim=128", "pre_norm=true", "qkv_bias=true", "tie_embeddings=true", "window=512"
+    sound_steps("plain-190m", [*TWO_OF_16, "train.recompute=selective", *(f"model.{each}" for each in qwen)], 2)

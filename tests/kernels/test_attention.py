@@ -107,12 +107,13 @@ def test_each_kind_of_layer_gets_the_best_sound_kernel_for_the_gpu(generation, v
 
 @pytest.mark.parametrize("version", ["2", "3", "4"])
 @pytest.mark.parametrize("window", [None, 3])
-def test_flash_attn_is_called_as_it_documents(version, window, install):
+@pytest.mark.parametrize("key_heads", [None, 1])
+def test_flash_attn_is_called_as_it_documents(version, window, key_heads, install):
     install(9, version)
     results = []
     for function in attention, attention_definition:
         tensors = inputs(9).requires_grad_()
-        out = function(*tensors, window)
+        out = function(tensors[0], *tensors[1:, :, :, :key_heads], window)
         results.append([out, torch.autograd.grad(out.sin().sum(), tensors)])
     torch.testing.assert_close(*results)
 

@@ -26,8 +26,7 @@ def test_logits_and_greedy_text(theirs):
     model, tokenizer = theirs
     tokens = tokenizer(" ".join(PROMPTS * 4), return_tensors="pt").input_ids
     found, expected = load_model(NAME)(tokens).logits, model(tokens).logits
-    print("largest difference", (found - expected).abs().max().item(), "in logits of", expected.abs().max().item())
-    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
     for prompt, text in zip(PROMPTS, TextModel.load(NAME).generate(PROMPTS, 24), strict=True):
         given = tokenizer(prompt, return_tensors="pt")
         assert text == tokenizer.decode(model.generate(**given, max_new_tokens=24)[0, given.input_ids.shape[1] :])
