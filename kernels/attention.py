@@ -99,7 +99,7 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
 
     batch, length = query.shape[:2]
     starts = torch.arange(batch + 1, device=query.device, dtype=torch.int32) * length
-    packed = (for_each_head(each, query).flatten(0, 1) for each in (query, key, value))
+    packed = query.flatten(0, 1), for_each_head(key, query).flatten(0, 1), for_each_head(value, query).flatten(0, 1)
     result: Any = varlen_attn(*packed, starts, starts, length, length, window_size=(window, 0))
     return result.view(query.shape)
 

@@ -9,7 +9,7 @@ from ..data.dataset import DataSet, KeptTokenizer
 from ..errors import InputError
 from ..model.parameters import InitialWeights
 from ..model.storage.checkpoint import Checkpoint
-from ..model.storage.loading import StoredModel, open_model
+from ..model.storage.loading import StoredModel, context_length, open_model
 from ..model.storage.manifest import Cost, History
 from ..model.user_code import trust
 from ..model.weights import Weights
@@ -149,7 +149,9 @@ def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
             say("It reads the same data in the same order as that run did, again. To go on, train.init_with=progress.")
         if changed := ranks.from_leader(lambda: resplit_folder(parent, training_places(recipe.data))):
             say(f"{changed} was tokenized again since that run read it, so its held-out text may not be new to it.")
-    start.history = replace(start.history, parent=ranks.from_leader(lambda: identity_of(parent)))
+    context = history_of(parent).context if isinstance(parent, Checkpoint) else context_length(parent)
+    context *= recipe.model.has_concepts == parent.config.has_concepts  # new concepts know only this run's length
+    start.history = replace(start.history, parent=ranks.from_leader(lambda: identity_of(parent)), context=context)
     start.task.branch(parent, tokenizer, ranks, say)
     return start
 

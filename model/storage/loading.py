@@ -86,10 +86,11 @@ def verify_weights(stored: StoredModel) -> None:
 
 
 def context_length(stored: StoredModel) -> int:
-    """The length of sequence that the model is meant for: a run's `data.seq_len`, or what a folder states."""
+    """The length of sequence that the model is meant for: what a folder states, or a run's longest so far."""
     if isinstance(stored, Checkpoint):
         manifest = stored.manifest
-        return max(manifest.recipe["data"]["seq_len"], manifest.base.context if manifest.base else 0)
+        inherited = (each.context for each in (manifest.base, manifest.history) if each)
+        return max(manifest.recipe["data"]["seq_len"], 0, *inherited)
     config = read_json(stored.path / CONFIG)
     return number(config, "max_sequence_length" if "max_sequence_length" in config else "max_position_embeddings", int)
 

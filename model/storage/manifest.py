@@ -81,12 +81,14 @@ class History:
     rewarm: Rewarm | None = None
     #: Each kind of job that has trained these weights, such as "8 x NVIDIA H100".
     hardware: tuple[str, ...] = ()
+    #: That of the model folder which it descends from. Training on shorter rows does not take it away.
+    context: int = 0
 
     @classmethod
-    def read(cls, inherited: Any, parent: Any, changes: Any, rewarm: Any, hardware: Any) -> "History":
+    def read(cls, inherited: Any, parent: Any, changes: Any, rewarm: Any, hardware: Any, context: int = 0) -> "History":
         """From what JSON holds of it."""
         changes = tuple(Change(**each) for each in changes)
-        return cls(Cost(**inherited), parent, changes, rewarm and Rewarm(**rewarm), tuple(hardware))
+        return cls(Cost(**inherited), parent, changes, rewarm and Rewarm(**rewarm), tuple(hardware), context)
 
     def on(self, hardware: str) -> "History":
         return replace(self, hardware=tuple(sorted({*self.hardware, hardware})))

@@ -148,9 +148,9 @@ class Attention(nn.Module):
             query, key = self.query_norm(query), self.key_norm(key)
         query, key = (rotate(each, past.positions, self.config, self.window is None) for each in (query, key))
         key, value = past.add((self, "key"), key), past.add((self, "value"), value)
-        by_head = (each.transpose(1, 2) for each in (query, key, value))
-        mask, is_grouped = past.visible(self.window), key.shape[2] < query.shape[2]
-        attended = F.scaled_dot_product_attention(*by_head, attn_mask=mask, enable_gqa=is_grouped)  # type: ignore[misc]
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        mask, is_grouped = past.visible(self.window), key.shape[1] < query.shape[1]
+        attended = F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=is_grouped)
         return self.output(attended.transpose(1, 2).flatten(2))
 
 
@@ -338,12 +338,14 @@ class NCPOutput(CausalLMOutputWithPast):
 class NCPForCausalLM(PreTrainedModel, GenerationMixin):
     config_class: Any = NCPConfig
     _supports_sdpa = True
+    _no_split_modules: Any = ("NCPForCausalLM",)  # routes join all the layers, so it lies on one device
 
     def __init__(self, config: PretrainedConfig) -> None:
         super().__init__(config)
         self.settings = settings = Settings(**config.model)
         config.vocab_size, config.hidden_size = settings.vocab_size, settings.width
         config.num_hidden_layers = settings.encoder_layers + settings.decoder_layers
+        config.tie_word_embeddings = False  # transformers 4 would tie them by default; a tied model has no head
         self.embed = nn.Embedding(settings.vocab_size, settings.width)
         self.encoder = Stack(settings, settings.encoder_layers, above=settings.decoder_layers * settings.grafted)
         self.concepts = ConceptModel(settings) if settings.concept_layers else None
@@ -371,7 +373,9 @@ class NCPForCausalLM(PreTrainedModel, GenerationMixin):
         cache = options.get(CACHE) or NCPCache(self.settings.chunk)
         cache.decoder.advance(real)
 
-        hidden, encoded, signals, losses = [x], [], None, {}
+        hidden, signals = [x], None
+        encoded: list[Tensor] = []
+        losses: dict[str, Any] = {}
         if self.concepts is not None:
             cache.encoder.advance(real)
             results, encoded = self.encoder(x, cache.encoder)
@@ -386,7 +390,8 @@ class NCPForCausalLM(PreTrainedModel, GenerationMixin):
             losses["loss"] = self.loss_function(logits, labels, logits.shape[-1], options.get("num_items_in_batch"))
         wants_hidden = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         asked: dict[str, Any] = {"hidden_states": tuple(hidden) if wants_hidden else None}
-        return NCPOutput(logits=logits, **asked, **losses, **{CACHE: cache} if use_cache else {})
+        asked[CACHE] = cache if use_cache else None
+        return NCPOutput(logits=logits, **asked, **losses)
 
     def _signals(
         self, model: ConceptModel, states: list[Tensor], cache: NCPCache, with_losses: bool

@@ -111,6 +111,7 @@ def test_a_step_with_a_tied_embedding_is_that_of_transformers(base, shards, tmp_
     torch.optim.Adam(theirs.parameters(), recipe.optim.lr, eps=1e-3).step()
     ours = transformers.Qwen2ForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=0)
+    assert ours.config.max_position_embeddings == theirs.config.max_position_embeddings
 
 
 def test_muon_sharding_recomputation_and_bf16_agree(base, shards, tmp_path):

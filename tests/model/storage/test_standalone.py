@@ -101,9 +101,15 @@ def test_hidden_states_and_the_concept_stack_once_a_chunk():
     assert len(calls) == 3
 
 
-def test_exports_load_where_our_package_is_not(tmp_path):
+@pytest.mark.parametrize("older", [None, pytest.param("4.57.6", marks=pytest.mark.install)])
+def test_exports_load_where_our_package_is_not(older, tmp_path):
+    if older:
+        packages = f"transformers=={older}", "huggingface_hub<1", "tokenizers==0.22.1"
+        install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "older"]
+        subprocess.run([*install, *packages], check=True)
     folders = [text_model(tmp_path / name, **VARIANTS[name]) for name in ("default", "released", "qwen_blocks")]
     environment = os.environ | {"HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1"}
+    environment["PYTHONPATH"] = str(tmp_path / "older")
     command = [sys.executable, "-c", SCRIPT, *folders]
     result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, input="")
     assert result.returncode == 0, result.stderr

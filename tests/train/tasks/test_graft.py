@@ -13,7 +13,7 @@ from ncp.launch import load_recipe
 from ncp.launch.sweep.planner import Planner
 from ncp.model import export_model, generate, load_drafter, load_model, speculate
 from ncp.model.config import YarnConfig
-from ncp.model.storage.loading import open_model
+from ncp.model.storage.loading import context_length, open_model
 from ncp.model.weights import fill
 from ncp.train import train
 from ncp.train.tasks import task_class
@@ -100,6 +100,7 @@ def test_the_result_is_an_ordinary_ncp_model(grafted, shards, tmp_path):
     assert rows(run(shards, tmp_path / "vq", short | {"adapt.method": "vq"}))[-1]["change/val/ntp"] != 0
     drafter = run(shards, tmp_path / "drafter", short | {"draft.layers": 1, "draft.block": 3, "draft.mixer_group": 4})
     export_model(grafted, tmp_path / "out")
+    assert context_length(open_model(tmp_path / "out")) == 18
     model, prompts = load_model(tmp_path / "out"), random_tokens(2, 5).tolist()
     assert speculate(model, load_drafter(drafter, grafted), prompts, 12) == generate(load_model(grafted), prompts, 12)
 
