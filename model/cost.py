@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class Flops:
     @property
     def caveats(self) -> list[str]:
         return [
-            f"FLOPs and MFU count only the weight matrices of {name}, which cannot run on tensors without values."
+            f"FLOPs, MFU and memory count only the weights of {name}, which cannot run on tensors without values."
             for name in self.untraced
         ]
 
@@ -58,7 +59,7 @@ def _calls_of_parts(model: LanguageModel, seq_len: int) -> Iterator[tuple[str, n
     config, count = model.config, seq_len // model.config.chunk
 
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(1, *shape, dtype=dtype, device="meta")
+        return torch.empty(1, *shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
 
     states, scores = empty(count, config.width), empty(count, config.segments, config.codes)
     codes = empty(count, config.segments, dtype=torch.int64)
@@ -74,14 +75,37 @@ def _calls_of_parts(model: LanguageModel, seq_len: int) -> Iterator[tuple[str, n
     for path, module in model.named_modules():
         if isinstance(module, Block) and "block" in config.parts:
             length = count if path.startswith("concepts.") else seq_len
-            rope = rope_tables(config, empty(length), True, torch.float32)
-            yield (
-                path,
-                module,
-                (empty(length, config.width), rope, lambda query, *_: query),
-            )  # attention is counted apart
+            rope = rope_tables(config, empty(length, dtype=torch.int64), True, torch.float32)
+            # Attention is counted apart.
+            yield path, module, (empty(length, config.width), rope, lambda query, *_: query)
         elif path in arguments and path.partition(".")[2] in config.parts:
             yield path, module, arguments[path]
+
+
+def _saved_values(part: nn.Module, arguments: tuple[Any, ...]) -> int:
+    saved: dict[int, Tensor] = {}  # held, so that no id is used twice
+
+    def note(tensor: Tensor) -> Tensor:
+        if not isinstance(whole := tensor if tensor._base is None else tensor._base, nn.Parameter):
+            saved[id(whole)] = whole
+        return tensor
+
+    with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        part(*arguments)
+    return sum(each.numel() for each in saved.values())
+
+
+def values_saved_by_parts(config: ModelConfig, seq_len: int) -> tuple[float, float]:
+    """For one token: what the user's blocks keep for the backward pass beyond ours, and what the other parts keep."""
+    if not config.parts:
+        return 0, 0
+    built_in, in_blocks, in_others = build_empty(replace(config, parts={})), 0, 0
+    for path, part, arguments in _calls_of_parts(build_empty(config), seq_len):
+        if isinstance(part, Block):
+            in_blocks += max(_saved_values(part, arguments) - _saved_values(built_in.get_submodule(path), arguments), 0)
+        else:
+            in_others += _saved_values(part, arguments)
+    return in_blocks / seq_len, in_others / seq_len
 
 
 def flops_per_token(config: ModelConfig, seq_len: int) -> Flops:

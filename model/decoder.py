@@ -9,7 +9,7 @@ from ..kernels.routes import Sources, StackedSources, spread
 from .concepts import Signals
 from .config import ModelConfig
 from .parameters import constant, layer_norm, parameter, rms_norm
-from .routes import Affine, Reads, Rescaled, stacked
+from .routes import Affine, Reads, Rescaling, stacked
 from .sequence import StackView
 from .stack import Stack, States, Taps
 
@@ -20,7 +20,7 @@ class Decoder(nn.Module):
         self.config = config
         width, depth = config.width, config.decoder_layers
         if config.has_concepts:
-            self.token_norm = None if config.grafted else layer_norm(width, config.norm_eps)
+            self.token_norm = Rescaling(config.norm_eps) if config.grafted else layer_norm(width, config.norm_eps)
             self.fusion_norm = Affine(width)
             self.fusion_scale = parameter(1, init=constant(0 if config.grafted else 0.1))
         self.stack = Stack(config, "decoder")
@@ -45,9 +45,9 @@ class Decoder(nn.Module):
         sources: Any = StackedSources if view.is_few else Sources
         forecast = sources([signals.forecast], readers + 1, length, signals.rate, eps)
         fusion = self.fusion_norm.scaled(self.fusion_scale)
-        if self.token_norm is None:
-            rescaled = Rescaled(x, eps)
-            x = rescaled.changed_to(forecast.read(readers, rescaled.unit, *fusion))
+        if self.config.grafted:
+            unit, scaled_back = self.token_norm(x)
+            x = scaled_back(forecast.read(readers, unit, *fusion))
         else:
             x = forecast.read(readers, self.token_norm(x), *fusion)
         if not readers:

@@ -1,6 +1,8 @@
 """The learned parts of the routes: which earlier states each position takes, and how much."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,20 +66,32 @@ class Reads(nn.Module):
         return lambda layer, x: sources.read(layer, self.routers[layer](x), scales[layer], shifts[layer])
 
 
-class Rescaled:
+def _unit_and_size(state: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    squares = torch.linalg.vector_norm(state, dim=-1, keepdim=True, dtype=wide_dtype(state)).square()
+    size = (squares / state.shape[-1] + eps).sqrt().to(state.dtype)
+    return state / size, size
+
+
+def _scaled_back(state: Tensor, size: Tensor, unit: Tensor, routed: Tensor) -> Tensor:
+    return torch.addcmul(state, routed - unit, size)
+
+
+class Rescaling(nn.Module):
     """How a grafted model routes a state: at an RMS of 1, with the change scaled back to the state's own size.
 
     A trained stream's size varies a hundredfold between positions and layers, which would overwhelm a router.
     """
 
-    def __init__(self, state: Tensor, eps: float) -> None:
-        squares = torch.linalg.vector_norm(state, dim=-1, keepdim=True, dtype=wide_dtype(state)).square()
-        self.state, self.size = state, (squares / state.shape[-1] + eps).sqrt().to(state.dtype)
-        self.unit = state / self.size
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        #: Pure functions, which training compiles.
+        self.halves: list[Callable[..., Any]] = [_unit_and_size, _scaled_back]
 
-    def changed_to(self, routed: Tensor) -> Tensor:
-        """Exactly the state, if the routes have left `unit` as it was."""
-        return torch.addcmul(self.state, routed - self.unit, self.size)
+    def forward(self, state: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The state at an RMS of 1, and what takes that back: exactly to the state, if nothing has changed it."""
+        unit, size = self.halves[0](state, self.eps)
+        return unit, partial(self.halves[1], state, size, unit)
 
 
 def stacked(vectors: Iterable[Tensor]) -> Tensor:

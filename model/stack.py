@@ -11,7 +11,7 @@ from .block import Block, Layer
 from .config import ModelConfig
 from .parts import build_part
 from .rope import rope_tables
-from .routes import Rescaled, Router
+from .routes import Rescaling, Router
 from .sequence import StackView
 
 
@@ -46,6 +46,7 @@ class Stack(nn.Module):
         # Without a softmax or decay, a grafted route starts as exactly the newest output, and need not leave it.
         softmax, decay = is_decoder and not config.grafted, not config.grafted
         self.routers = nn.ModuleList(Router(config.width, i + 2, softmax, biased=True, decay=decay) for i in routed)
+        self.rescaling = Rescaling(config.norm_eps) if config.grafted and routed else None
 
     def forward(
         self,
@@ -58,24 +59,23 @@ class Stack(nn.Module):
         if self.config.yarn is not None:
             full_rope = rope_tables(self.config, view.positions, True, wide_dtype(x))
         history, raw = (StackedHistory if view.is_few else History)(len(self.routers)), []
-        rescales = self.config.grafted and bool(self.routers)
-        if rescales:
-            history.start(Rescaled(x, self.config.norm_eps).unit)
+        if self.rescaling is not None:
+            history.start(self.rescaling(x)[0])
         elif self.routers:
             x = history.start(x)
         for layer, block in enumerate(self.blocks):
             rope = full_rope if self.windows[layer] is None else windowed_rope
             output = x = block(x, rope, view.attend(layer))
-            if rescales:
-                output = (rescaled := Rescaled(x, self.config.norm_eps)).unit
+            if self.rescaling is not None:
+                output, scaled_back = self.rescaling(x)
             if self.routers:
                 x, output = history.mix(self.routers[layer](output))
             if self.keeps_raw:
                 raw.append(output)
             if after_layer is not None:
                 x = after_layer(layer, x)
-            if rescales:
-                x = rescaled.changed_to(x)
+            if self.rescaling is not None:
+                x = scaled_back(x)
             if taps is not None and layer in taps.layers:
                 taps.outputs.append(x)
         return States(x, raw)

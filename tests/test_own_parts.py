@@ -255,7 +255,7 @@ def test_the_plan_counts_a_part_or_says_that_it_cannot(shards, trained):
     gain = flops_per_token(config, 16).total - flops_per_token(built_in, 16).total
     assert gain == pytest.approx(counted(config) - counted(built_in), rel=0.02)
     said = command("plan", "tiny", *overrides(shards, "run", part("pooling", "Branching")))
-    assert "count only the weight matrices of Branching" in " ".join(said.split())
+    assert "count only the weights of Branching" in " ".join(said.split())
 
 
 @pytest.mark.parametrize(

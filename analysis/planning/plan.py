@@ -149,7 +149,6 @@ def make_plan(recipe: TrainRecipe, gpus: int, gpu: str, mfu: float) -> Plan:
         advice.append("Every replica repeats Muon's work: raise train.shard_size.")
     if recipe.model.parts:
         advice += flops_per_token(recipe.model, recipe.data.seq_len).caveats
-        advice.append("Memory counts the parameters of your parts, and the activations that the built-in ones keep.")
     steps = train.steps - train.start_step
     return Plan(
         parameters=parameter_count(recipe.model),

@@ -15,11 +15,11 @@ pytestmark = pytest.mark.cuda
 TWO_OF_16 = ["train.batch_size=32", "train.micro_batch_size=16"]
 
 
-def sound_steps(name, overrides, world=1, card="h100"):
+def sound_steps(name, overrides, world=1, card="h100", graphs=4):
     seen = seen_in(steps, name, overrides, world, card, card=card)
     print(seen)
     assert seen["step"]["syncs"] == seen["step"]["cudnn_plans"] == 0
-    assert seen["graph_breaks"] == [] and 1 <= seen["graphs"] <= 4
+    assert seen["graph_breaks"] == [] and 1 <= seen["graphs"] <= graphs
     assert seen["fits"] and seen["planned"] == pytest.approx(seen["peak"], rel=0.1)
     return seen
 
@@ -73,7 +73,7 @@ def test_a_graft_onto_smollm2_135m_fills_a_24_gb_card(tmp_path):
     config = ModelConfig(49_152, 576, 9, 1536, 0, 0, 30, "none", qk_norm="none", window=None, kv_heads=3)
     zeros = SimpleNamespace(rows=lambda _, shape, *__: torch.zeros(shape, dtype=torch.bfloat16))
     write_folder(tmp_path, replace(config, pre_norm=True, tie_embeddings=True), zeros, 8192, {})
-    seen = sound_steps("graft", [f"train.init_from={tmp_path}", "graft.frozen_steps=1"], card="rtx-4090")
+    seen = sound_steps("graft", [f"train.init_from={tmp_path}", "graft.frozen_steps=1"], card="rtx-4090", graphs=6)
     assert 14 * 2**30 < seen["peak"] < 21 * 2**30
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...kernels.cross_entropy import rows_a_slice
+from ...model.cost import values_saved_by_parts
 from ...model.weights import build_empty, parameter_shapes
 from ..config import TrainRecipe
 from ..micro_batches import micro_batch_rows
@@ -114,11 +115,14 @@ def memory_by_part(layout: Layout) -> Parts:
 
     token_layers = depth - model.concept_layers * (1 - 1 / model.chunk)
     activations = tokens * token_layers * _block_bytes(layout, train.recompute)
+    in_blocks, in_others = values_saved_by_parts(model, recipe.data.seq_len)
     forward = always | {
         "gradients": 4.0 * held * (micro_batches > 1),
         "block activations": activations,
         "route activations": tokens * size * model.width * _route_states(layout),
     }
+    if model.parts:
+        forward["activations of your parts"] = tokens * size * (in_blocks * (train.recompute != "full") + in_others)
     slice_rows = min(rows_a_slice(model.vocab, layout.device_type), tokens)
     padded_copy = table * layout.is_gpu
     logits = size * (slice_rows * model.vocab + padded_copy + table)

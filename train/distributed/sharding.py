@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from ...model.block import Block
+from ...model.routes import Rescaling
 from ...model.storage.checkpoint import shard_rows
 from ...model.storage.loading import placement
 from ..config import TrainConfig
@@ -68,6 +69,9 @@ def compile_and_recompute(
         function, arguments = (type(block).forward, ()) if recompute == "none" else (_recomputed, (options,))
         runner: Any = torch.compile(function, dynamic=False, **compiler) if compiled else function
         block.forward = partial(runner, block, *arguments)  # type: ignore[method-assign]
+    for module in model.modules() if compiled else ():
+        if isinstance(module, Rescaling):
+            module.halves = [torch.compile(half, dynamic=False, **compiler) for half in module.halves]
 
 
 def blocks_a_unit(block_values: float) -> int:

@@ -43,7 +43,8 @@ class Graft(Pretraining):
     def __init__(self, recipe: TrainRecipe) -> None:
         super().__init__(recipe)
         self.names = [name for name, _ in self.model.named_parameters()]
-        self.new = {name for name in self.names if not name.startswith(_OF_THE_BASE)}
+        #: The multiplier of each new parameter's learning rate.
+        self.new = {name: self._multiplier_of_new(name) for name in self.names if not name.startswith(_OF_THE_BASE)}
 
     @classmethod
     def architecture(cls, recipe: TrainRecipe, parent: StoredModel) -> ModelConfig:
@@ -75,4 +76,11 @@ class Graft(Pretraining):
         if not self.recipe.model.grafted:
             return {}
         of_base = min(max(step - graft.frozen_steps, 0) / warmup, 1) if graft.frozen_steps else 1
-        return {name: graft.lr_multiplier if name in self.new else of_base for name in self.names}
+        return {name: self.new.get(name, of_base) for name in self.names}
+
+    def _multiplier_of_new(self, name: str) -> float:
+        """A route among the base's layers adds up a change for each layer below it, so it takes smaller steps."""
+        model, multiplier = self.recipe.model, self.recipe.graft.lr_multiplier
+        if name.startswith(("encoder.routers.", "decoder.stack.routers.")) and not name.endswith(".first"):
+            return multiplier / (model.encoder_layers if name.startswith("encoder.") else model.decoder_layers)
+        return multiplier
