@@ -1,5 +1,9 @@
-"""Cached decoding beside transformers' Olmo3 of the same size: `python bench/decode_speed.py`."""
+"""Cached decoding beside transformers: `python bench/decode_speed.py [MODEL]`.
 
+Without a plain MODEL, it times random ones with and without concepts.
+"""
+
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,10 +15,11 @@ from typing import Any
 
 import torch
 from measure import device_name, seconds, show, this_device
-from transformers import Olmo3ForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
-from ncp.model import LanguageModel, ModelConfig, new_model
+from ncp.model import LanguageModel, ModelConfig, load_model, new_model
+from ncp.model.cost import parameter_count
 from ncp.model.inference.generation import stream
 from ncp.model.storage.export import write_folder
 
@@ -32,7 +37,7 @@ def our_steps(model: LanguageModel, prompts: Prompts) -> Iterator[object]:
 
 
 @torch.inference_mode()
-def their_steps(model: Olmo3ForCausalLM, prompts: Prompts) -> Iterator[object]:
+def their_steps(model: Any, prompts: Prompts) -> Iterator[object]:
     """A bare loop, which is faster than their `generate`."""
     tokens, cache = torch.tensor(prompts, device=model.device), None
     while True:
@@ -41,40 +46,46 @@ def their_steps(model: Olmo3ForCausalLM, prompts: Prompts) -> Iterator[object]:
         yield tokens.tolist()
 
 
-def as_olmo3(model: LanguageModel, context: int) -> Olmo3ForCausalLM:
+def as_olmo3(model: LanguageModel, context: int) -> Any:
     state = model.state_dict()
     weights: Any = SimpleNamespace(rows=lambda name, _, start, stop: state[name][start:stop])
     with tempfile.TemporaryDirectory() as folder:
         write_folder(Path(folder), model.config, weights, context, {})
-        return Olmo3ForCausalLM.from_pretrained(folder).to(model.head.weight.device)
+        return AutoModelForCausalLM.from_pretrained(folder)
 
 
 def take_round(steps: Iterator[object]) -> None:
     list(islice(steps, STEPS))
 
 
-def main() -> None:
+def main(name: str | None = None) -> None:
     disable_progress_bar()
     device, dtype = this_device()
-    size = GPU_SIZE if device.type == "cuda" else CPU_SIZE
-    flat = replace(size, encoder_layers=0, concept_layers=0, decoder_layers=size.layers, routes="none")
-    plain, ncp = (new_model(each, device=device, dtype=dtype) for each in (flat, size))
+    if name is None:
+        size = GPU_SIZE if device.type == "cuda" else CPU_SIZE
+        flat = replace(size, encoder_layers=0, concept_layers=0, decoder_layers=size.layers, routes="none")
+        ours = {"plain": new_model(flat, 0, device, dtype), "NCP": new_model(size, 0, device, dtype)}
+        theirs = as_olmo3(ours["plain"], 1 << 14)
+    else:
+        ours, theirs = (
+            {"ours": load_model(name, device, dtype)},
+            AutoModelForCausalLM.from_pretrained(name, dtype=dtype),
+        )
     starts: dict[str, Callable[[Prompts], Iterator[object]]] = {
-        "transformers": partial(their_steps, as_olmo3(plain, 1 << 14)),
-        "plain": partial(our_steps, plain),
-        "NCP": partial(our_steps, ncp),
+        "transformers": partial(their_steps, theirs.to(device)),
+        **{label: partial(our_steps, model) for label, model in ours.items()},
     }
     rows = []
     for batch, length in CASES[device.type]:
-        prompts = torch.randint(size.vocab, (batch, length), generator=torch.Generator().manual_seed(0)).tolist()
+        prompts = torch.randint(theirs.config.vocab_size, (batch, length), generator=torch.manual_seed(0)).tolist()
         # The round that warms up also reads the prompts.
         times = seconds({name: partial(take_round, start(prompts)) for name, start in starts.items()}, device, ROUNDS)
         speeds = (f"{1e3 * each / STEPS:.1f} ({times['transformers'] / each:.2f}x)" for each in times.values())
         rows.append([str(batch), f"{length:,}", *speeds])
-    sizes = [f"{sum(each.numel() for each in model.parameters()) / 1e6:,.1f}M" for model in (plain, ncp)]
-    title = f"ms a step (speed against transformers); plain {sizes[0]}, NCP {sizes[1]}; {device_name(device)}"
+    sizes = (f"{label} {parameter_count(model.config) / 1e6:,.1f}M" for label, model in ours.items())
+    title = f"ms a step (speed against transformers); {', '.join(sizes)}; {device_name(device)}"
     show(title, ["rows", "prompt tokens", *starts], rows)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

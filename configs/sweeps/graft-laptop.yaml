@@ -5,14 +5,14 @@ set:
   data.seq_len: 256
   data.held_out.windows: 32
   train.batch_size: 4
-  train.steps: 64
-  graft.frozen_steps: 8
-  optim.warmup_steps: 8
+  train.steps: 40
+  graft.frozen_steps: 4
+  optim.warmup_steps: 4
   checkpoint.keep: 1
   log.every: 4
-  log.validate_every: 32
+  log.validate_every: 20
 variants:
   continued: {graft.routes: none, graft.concept_layers: 0}
   routes: {graft.routes: within, graft.concept_layers: 0}
   graft: {}
-seeds: [1]
+seeds: [1, 2, 3]
