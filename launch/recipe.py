@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..data.config import Locate, absolute_path, moved_with, path_or_name
 from ..errors import InputError
+from ..model.config import ROLES
 from ..model.user_code import load_parts, stored_name
 from ..settings import literal, nearest, require, suggestion
 from ..train.config import Provenance, flat
@@ -149,6 +150,8 @@ def _prepared(value: Any, key: str, unset: list[str]) -> Any:
     kind = _kind_of(key) if key else Recipe
     if kind is Any:  # an option, which its part checks
         return literal(value, _NOT_A_REFERENCE)
+    if kind == dict[str, Any] and not value:  # a part without options
+        return {}
     is_entry = "." in key and get_origin(_kind_of(key.rpartition(".")[0])) is dict
     if (is_entry and value is None) or (get_origin(kind) is dict and value == {}):
         unset.append(key)
@@ -256,8 +259,11 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = (), run_code: bool 
     if run_code:
         load_parts(recipe.model)
     settings = recipe.settings()
+    as_given = ({key: deepcopy(settings.get(key)) for key in keys} for keys in (untyped, unstated))
+    # A run's own recipe has all its parts, and so drops any other of its parent's.
+    nulls = [role for role in ROLES if given.get(f"model.parts.{role}", "") is None or (run and is_itself)]
     recipe.provenance = Provenance(
-        *({key: deepcopy(settings.get(key)) for key in keys} for keys in (untyped, unstated))
+        next(as_given), next(as_given), [each for each in nulls if each not in recipe.model.parts]
     )
     recipe.check()
     return recipe

@@ -1,7 +1,7 @@
 """The sizes and switches of a model. Plain OLMo-3 and every ablation are settings of it."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from ..settings import at_least, checked, one_of, positive, require
@@ -49,6 +49,7 @@ class PartConfig:
     digest: str | None = None
 
     def checked_options(self, schema: type, name: str) -> Any:
+        require(is_dataclass(schema), f"{self.class_name}.Options must be a dataclass")
         return checked(schema, self.options, f"model.parts.{name}.options")
 
 
@@ -110,7 +111,7 @@ class ModelConfig:
     llama3_rope: Llama3RopeConfig | None = None
     #: Routes and concepts start by doing nothing, and work relative to the stream's size. [A graft](graft.md) sets it.
     grafted: bool = False
-    #: `olmo2` exports as that type a model that fits both it and `olmo3`.
+    #: `olmo2` or `qwen2`: the type of folder that the model came from, where its settings do not decide an export's.
     export_type: str | None = None
     #: [Your own](extending.md) `block`, `pooling`, `quantiser` or `forecast`. Any other name adds a loss of that name.
     parts: dict[str, PartConfig] = field(default_factory=dict)
@@ -200,7 +201,7 @@ class ModelConfig:
         one_of("model.routes", self.routes, "none", "within", "all")
         one_of("model.merge", self.merge, "softmax", "raw_logits")
         one_of("model.qk_norm", self.qk_norm, "per_head", "full", "none")
-        one_of("model.export_type", self.export_type or "olmo2", "olmo2")
+        one_of("model.export_type", self.export_type or "olmo2", "olmo2", "qwen2")
         require(
             self.head_dim or self.width % (2 * self.heads) == 0,
             f"model.width ({self.width}) must be model.heads ({self.heads}) times an even head size",

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..kernels.backend import widen
 from ..kernels.cross_entropy import head_loss
+from ..settings import require
 from .concepts import ConceptModel, Concepts
 from .config import ModelConfig
 from .decoder import Decoder
@@ -65,6 +66,10 @@ class LanguageModel(nn.Module):
         self.decoder = Decoder(config)
         self.head = Head(config, self.embed)
         self.mtp = MultiToken(config) if config.mtp else None
+        for name in config.added_losses:
+            require(
+                not hasattr(nn.ModuleDict(), name), f"model.parts.{name}: PyTorch uses that name, so choose another"
+            )
         self.added_losses = nn.ModuleDict({name: build_part(config, name, AddedLoss) for name in config.added_losses})
         declarations(self)
 

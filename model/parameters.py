@@ -109,9 +109,11 @@ def declarations(model: nn.Module) -> dict[str, Declaration]:
                     f"{whole_name} does not say how it starts. Make it with parameter, linear, rms_norm or layer_norm "
                     "from ncp.model.parameters, or pass it to declare",
                 )
-        for name, tensor in module._buffers.items():
+        held = {name: each for name, each in vars(module).items() if isinstance(each, Tensor) and each.is_meta}
+        for name, tensor in (module._buffers | held).items():
             require(
-                tensor is None, f"{path}.{name} is a buffer, which is neither filled nor saved: compute it in forward"
+                tensor is None,
+                f"{path}.{name} is a buffer or a bare tensor, which is neither filled nor saved: compute it in forward",
             )
     return found
 

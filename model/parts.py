@@ -3,7 +3,6 @@
 D is the width, M the number of concepts, S the number of segments, and N the number of codes in each.
 """
 
-import inspect
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
@@ -104,8 +103,15 @@ def build_part(config: ModelConfig, name: str, built_in: type[PartType], *argume
         + ("" if name in ROLES else suggestion(name, ROLES)),
     )
     options = part.checked_options(chosen.Options, name)
-    with errors_in(inspect.getfile(chosen)):
-        return chosen(config, options, *arguments)
+    with errors_in(part.file, chosen.__module__):
+        built = chosen(config, options, *arguments)
+    for path, parameter in built.named_parameters():
+        require(
+            parameter.requires_grad,
+            f"{part.class_name}.{path} is frozen, and so would not be saved: declare it with decay=False, "
+            "and use its .detach() in forward",
+        )
+    return built
 
 
 def shaped(result: Tensor, shape: tuple[int, ...], part: nn.Module) -> Tensor:

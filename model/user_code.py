@@ -5,12 +5,13 @@ A model can be built only from code that has been run here. So opening a checkpo
 
 import codecs
 import hashlib
+import json
 import linecache
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ from .config import ModelConfig, PartConfig
 STORED_FILES = "part-*.py"
 MOST_BYTES = 1 << 22
 _loaded: dict[str | None, tuple[bytes, ModuleType]] = {}
+_files: set[tuple[str, str | None]] = set()
 
 
 def stored_name(part: PartConfig) -> str:
@@ -47,9 +49,25 @@ def class_of(part: PartConfig) -> Any:
 def load_parts(config: ModelConfig) -> None:
     """Runs the files, and completes each part with its file's digest and its options' defaults."""
     for name, part in config.parts.items():
-        if part.digest not in _loaded:
+        is_other_file = (part.file, part.digest) not in _files and Path(part.file).is_file()
+        if part.digest not in _loaded or is_other_file:
             part.digest = _run(Path(part.file), part.digest, name)
+            _files.add((part.file, part.digest))
         part.options = asdict(part.checked_options(class_of(part).Options, name))
+        require(
+            _can_be_stored(part, name),
+            f"model.parts.{name}.options cannot be stored in a recipe. Give each field of {part.class_name}.Options "
+            "one type: bool, int, a finite float, str, or a list or a dict with str keys of those",
+        )
+
+
+def _can_be_stored(part: PartConfig, name: str) -> bool:
+    """A recipe's numbers are read as text, and only the option's type turns them back."""
+    try:
+        as_read = json.loads(json.dumps(part.options, allow_nan=False), parse_int=str, parse_float=str)
+        return asdict(replace(part, options=as_read).checked_options(class_of(part).Options, name)) == part.options
+    except (TypeError, ValueError, InputError):
+        return False
 
 
 def trust(config: ModelConfig, folder: Path) -> None:
@@ -74,7 +92,8 @@ def _run(path: Path, expected: str | None, name: str) -> str:
     digest = hashlib.sha256(source).hexdigest()[:16]
     require(
         expected in (None, digest),
-        f"{path} is not the code of model.parts.{name}.digest={expected}: its digest is {digest}",
+        f"{path} is not the code of model.parts.{name}.digest={expected}: its digest is {digest}. "
+        "Set that key to the new digest, or to null",
     )
     if digest not in _loaded:
         _loaded[digest] = source, _executed(source, path, f"ncp_part_{digest}")
@@ -82,19 +101,21 @@ def _run(path: Path, expected: str | None, name: str) -> str:
 
 
 @contextmanager
-def errors_in(file: str) -> Iterator[None]:
+def errors_in(file: str, module: str) -> Iterator[None]:
     """Names the line of the user's file at which an error arose."""
     try:
         yield
     except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        lines = [
+            line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals.get("__name__") == module
+        ]
         raise InputError(f"{file}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from None
 
 
 def _executed(source: bytes, path: Path, name: str) -> ModuleType:
     module, known = ModuleType(name), set(sys.modules)
     module.__file__, sys.modules[name] = str(path), module  # dataclasses and the compiler look it up there
-    with errors_in(str(path)):
+    with errors_in(str(path), name):
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     linecache.checkcache(str(path))
     imported = (getattr(sys.modules[each], "__file__", None) for each in set(sys.modules) - known - {name})

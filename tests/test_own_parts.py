@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from ncp.errors import InputError
 from ncp.launch import load_recipe
+from ncp.launch.recipe import resolved_yaml
 from ncp.launch.sweep.planner import Planner
 from ncp.model import Labels, export_model, generate, hf, load_model, new_model, user_code
 from ncp.model.cost import flops_per_token, parameter_count
@@ -242,6 +243,26 @@ def test_a_branch_adds_a_part_and_adapts_it(shards, tmp_path, forget, capsys):
     assert train(load_recipe(tmp_path / "lora")) == 6
 
 
+def test_a_branch_adds_a_part_on_the_way_or_drops_it(trained, shards, tmp_path):
+    parent = run(shards, tmp_path / "parent", {"train.stop_at": 2})
+    run(shards, tmp_path / "added", POOLING | {"train.init_from": parent, "train.init_with": "progress"})
+    assert rows(tmp_path / "added")[0]["step"] == 3
+    ablation = {"train.init_from": trained, "model.parts.pooling": None, "train.stop_at": 1}
+    run(shards, tmp_path / "dropped", ablation)
+    (tmp_path / "job.yaml").write_text(resolved_yaml(small_recipe(shards, tmp_path / "queued", ablation)))
+    for source, folder in ("dropped", "dropped"), ("job.yaml", "queued"):
+        train(load_recipe(tmp_path / source))
+        assert set(load_model(tmp_path / folder).config.parts) == {"block", "quantiser", "forecast"}
+
+
+def test_a_script_that_names_another_file_does_not_get_the_old_code(shards, tmp_path):
+    recipe = small_recipe(shards, tmp_path / "run", part("forecast", "Regression"))
+    (tmp_path / "other.py").write_text(OWN.read_text() + "# changed")
+    recipe.model.parts["forecast"].file = str(tmp_path / "other.py")
+    with pytest.raises(InputError, match=r"other\.py is not the code of"):
+        train(recipe)
+
+
 def test_the_plan_counts_a_part_or_says_that_it_cannot(shards, trained):
     config, tokens = config_with(ALL), random_tokens(1, 16, VOCAB)
     assert json.loads((trained / "run.json").read_text())["parameters"] == parameter_count(config)
@@ -263,6 +284,11 @@ def test_the_plan_counts_a_part_or_says_that_it_cannot(shards, trained):
     [
         (part("pooling", "Undeclared"), r"concepts\.pooling\.norm1\.weight does not say how it starts"),
         (part("pooling", "Buffered"), r"concepts\.pooling\.shares is a buffer"),
+        (part("pooling", "Bare"), r"concepts\.pooling\.shares is a buffer or a bare tensor"),
+        (part("pooling", "Frozen"), r"Frozen\.shares is frozen"),
+        (part("pooling", "Unstorable"), "options cannot be stored"),
+        (part("block", "PeekingLater"), "depends on later tokens.*PeekingLater"),
+        (part("values", "Energy"), "PyTorch uses that name"),
         (part("pooling", "Misshapen"), r"Misshapen must return the shape \[1, 4, 20\]"),
         (part("pooling", "Peeking"), "depends on later tokens.*Peeking"),
         (part("pooling", "Regression"), r"must extend ncp\.model\.parts\.Pooling"),

@@ -1,5 +1,8 @@
 """A part that lets a position see later tokens would train to a fine loss, and mean nothing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import nn
 
@@ -7,11 +10,23 @@ from ..model.config import ModelConfig
 from ..model.losses import Labels
 from ..settings import require
 from .distributed.ranks import Ranks
-from .distributed.sharding import measuring
+from .distributed.sharding import local, measuring
 
 CHUNKS = 4
 #: Of the loss at a position. A part that routes its tokens may round differently when later ones change.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+
+
+@contextmanager
+def _woken(model: nn.Module) -> Iterator[None]:
+    """Gives values to the parameters that start at zero, behind which a part could look ahead later on."""
+    generator = torch.Generator().manual_seed(0)
+    zeros = [shard for shard in map(local, model.parameters()) if not shard.any()]
+    for shard in zeros:
+        shard.copy_(0.2 * torch.randn(shard.shape, generator=generator))
+    yield
+    for shard in zeros:
+        shard.zero_()
 
 
 def refuse_looking_ahead(model: nn.Module, config: ModelConfig, dtype: torch.dtype, ranks: Ranks) -> None:
@@ -23,7 +38,7 @@ def refuse_looking_ahead(model: nn.Module, config: ModelConfig, dtype: torch.dty
         changed = torch.cat([tokens[:, :same], (tokens[:, same:] + 1) % config.vocab], 1)
         return model(changed, Labels.of(tokens)).ntp[0]
 
-    with measuring(model), torch.compiler.set_stance("force_eager"):
+    with _woken(model), measuring(model), torch.compiler.set_stance("force_eager"):
         whole, places = losses(length), range(2 * config.chunk, 3 * config.chunk)
         moved = max((losses(same) - whole)[:same].abs().max().item() for same in places)
     names = ", ".join(part.class_name for name, part in config.parts.items() if name not in config.added_losses)

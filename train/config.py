@@ -279,6 +279,8 @@ class Provenance:
     #: Those that were not typed on the command line, and among them those that no file of the user's gave either.
     untyped: dict[str, Any] = field(default_factory=dict)
     unstated: dict[str, Any] = field(default_factory=dict)
+    #: Parts that were set to null, and that a branch therefore does not take from its parent.
+    dropped_parts: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -343,13 +345,14 @@ class TrainRecipe:
         """The part of the model section that the user has stated."""
         given = flat(asdict(replace(self.model, parts={})))
         stated = {key: value for key, value in given.items() if self.is_stated(f"model.{key}")}
-        return nested(stated) | {"parts": asdict(self.model)["parts"]}
+        return nested(stated) | {"parts": dict.fromkeys(self.provenance.dropped_parts) | asdict(self.model)["parts"]}
 
     def with_stated_keys(self, architecture: ModelConfig) -> ModelConfig:
         """A bundled recipe's model section yields to the model that a run starts from, and the user's keys do not."""
         given, stated = asdict(architecture), self.stated_model()
         for key in "yarn", "llama3_rope", "parts":
             stated |= {key: (given[key] or {}) | stated[key]} if stated.get(key) is not None else {}
+        stated["parts"] = {name: part for name, part in stated["parts"].items() if part is not None}
         return ModelConfig.from_dict(given | stated | {"vocab_size": stated.get("vocab_size") or given["vocab_size"]})
 
     @property

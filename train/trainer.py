@@ -82,7 +82,9 @@ class Trainer:
                 fill_shards(frozen, task.frozen_values.rows, ranks)
                 task.frozen_values = None  # and with them the files that they have open
             if start.optimizer is not None:
-                fill_shards(self.optimizer.tensors(), partial(start.optimizer.rows, kind=OPTIMIZER), ranks)
+                # The state of a parameter that a branch adds starts at zero.
+                held = (each for each in self.optimizer.tensors() if start.optimizer.holds(each[0].partition("/")[0]))
+                fill_shards(held, partial(start.optimizer.rows, kind=OPTIMIZER), ranks)
                 self.optimizer.restore_scalars(start.optimizer.manifest.optimizer)
         tokenizer = start.tokenizer
         self.tokenizer_name = tokenizer if isinstance(tokenizer, str) else None
@@ -130,7 +132,7 @@ class Trainer:
         for line in flops_per_token(recipe.model, recipe.data.seq_len).caveats if recipe.model.parts else []:
             say(line)
         idle = {} if start.resumed else recipe.idle_keys()
-        for key in recipe.settings():
+        for key in (key for key in recipe.settings() if not (recipe.train.init_from and key.startswith("model."))):
             if (reasons := [idle[each] for each in idle if key.startswith(each)]) and recipe.is_typed(key):
                 say(f"{key} has no effect, as {reasons[0]}.")
         if start.resumed:

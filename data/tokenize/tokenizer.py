@@ -59,6 +59,8 @@ class Tokenizer:
     special_in_prompts: bool = False
     #: What transformers alone uses of tokenizer_config.json, such as the chat template.
     serving: dict[str, Any] = field(default_factory=dict, repr=False)
+    #: How the makers of a model from elsewhere want it sampled, from generation_config.json. Exports pass it on.
+    sampling: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def backend(self) -> "Backend":
@@ -104,7 +106,7 @@ class Tokenizer:
 
     def for_pretraining(self) -> "Tokenizer":
         """For a model that is trained on documents, which nothing precedes but the EOS of the one before."""
-        return replace(self, start_ids=(), special_in_prompts="chat_template" in self.serving)
+        return replace(self, start_ids=(), sampling={}, special_in_prompts="chat_template" in self.serving)
 
     def stopping_at(self, ids: Iterable[int | None]) -> "Tokenizer":
         more = [each for each in ids if each is not None and each not in self.stop_ids]
@@ -195,7 +197,9 @@ class Tokenizer:
             raise InputError(f"the model was trained with the tokenizer {own.name}, not with {self.name}: {difference}")
         special_in_prompts = own.special_in_prompts or "chat_template" in self.serving
         roles = own.roles if self.eos_id is None else self.roles
-        changed = replace(self, roles=roles, start_ids=own.start_ids, special_in_prompts=special_in_prompts)
+        changed = replace(
+            self, roles=roles, start_ids=own.start_ids, special_in_prompts=special_in_prompts, sampling=own.sampling
+        )
         return changed.stopping_at(own.stop_ids)
 
     def extended_by(self, other: "Tokenizer", takes_template: bool = False) -> "Tokenizer":
@@ -206,6 +210,12 @@ class Tokenizer:
         if not (has_new_tokens or has_new_template):
             return self
         return replace(other.standing_in_for(self), serving=self.serving | other.serving)
+
+    @property
+    def splits_as_qwen(self) -> bool:
+        """Beside a model of type `qwen2`, transformers reads any vocabulary with Qwen's way of splitting text."""
+        parts = json.loads(self.definition)
+        return parts["normalizer"] == {"type": "NFC"} and r"\\p{L}+|\\p{N}| ?" in json.dumps(parts["pre_tokenizer"])
 
     def token_ids(self) -> dict[str, Any]:
         """As config.json and generation_config.json state them."""
@@ -231,7 +241,7 @@ class Tokenizer:
         return {
             TOKENIZER_FILE: backend.to_str().encode(),
             CONFIG_FILE: json.dumps(config, indent=2).encode(),
-            GENERATION_FILE: json.dumps(self.token_ids(), indent=2).encode(),
+            GENERATION_FILE: json.dumps(self.token_ids() | self.sampling, indent=2).encode(),
         }
 
     def save(self, folder: Path) -> None:

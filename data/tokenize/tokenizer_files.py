@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _SPECIAL_MAP, _MODEL_CONFIG, _TEMPLATE = "special_tokens_map.json", "config.json", "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 #: All that may lie beside tokenizer.json and say something of it.
+_SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 SIDE_FILES = (CONFIG_FILE, _SPECIAL_MAP, GENERATION_FILE, _MODEL_CONFIG, _TEMPLATE)
 HUB_FILES = [TOKENIZER_FILE, *SIDE_FILES, _NAMED_TEMPLATES]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -135,6 +136,7 @@ def _assemble(name: str, backend: "Backend", folder: str) -> Tokenizer:
         start_ids=tuple(before),
         special_in_prompts=not config.get("split_special_tokens"),
         serving=serving,
+        sampling={key: generation[key] for key in _SAMPLING if key in generation},
     )
     if tokenizer.eos_id is None:
         # It is the token that closes every text, or else the only special one that has no other use.

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ...data.tokenize.tokenizer import Tokenizer
 from ...errors import InputError
 from ...files import write_files
 from ...settings import require
@@ -62,17 +63,15 @@ def export_model(
     partial = out.with_name(f".{out.name}.partial-{uuid.uuid4().hex[:8]}")
     try:
         partial.mkdir(parents=True)
-        exported = write_folder(partial, stored.config, stored, context_length(stored), ids, dtype, shard_bytes)
-        if loaded is not None:
-            loaded.save(partial)
-        card = model_card(stored, _exported(stored.config), exported.model_type, loaded is not None)
+        exported = write_folder(partial, stored.config, stored, context_length(stored), ids, dtype, shard_bytes, loaded)
+        card = model_card(stored, _exported(stored.config), exported.model_type, exported.has_tokenizer)
         (partial / "README.md").write_text(card, encoding="utf-8")
         partial.replace(out)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot write {out}: {error}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return exported._replace(has_tokenizer=loaded is not None)
+    return exported
 
 
 def _exported(config: ModelConfig) -> ModelConfig:
@@ -88,11 +87,12 @@ def write_folder(
     token_ids: dict[str, Any],
     dtype: torch.dtype | None = None,
     shard_bytes: int = SHARD_BYTES,
+    tokenizer: Tokenizer | None = None,
 ) -> Exported:
-    """Writes the config, the weights, and the code that transformers needs for them."""
+    """Writes the config, the weights, any tokenizer, and the code that transformers needs for them."""
     config = _exported(config)
-    layout = format_for(config)
-    write_files(folder, code_files(config))
+    layout = format_for(config, tokenizer)
+    write_files(folder, code_files(config) | (tokenizer.files() if tokenizer else {}))
     sizes = _write_shards(folder, _tensors(layout, config, weights, dtype), shard_bytes)
     kind = str(sizes.most_common(1)[0][0]).removeprefix("torch.")
     # Left out, these would be given the ids of another tokenizer by transformers.
@@ -107,7 +107,7 @@ def write_folder(
         _write_json(
             folder / RENAMING, {"config": ncp_pretrain.write_config(config, context) | common, "tensors": tensors}
         )
-    return Exported(layout.MODEL_TYPE, kind, sizes.total(), has_tokenizer=False)
+    return Exported(layout.MODEL_TYPE, kind, sizes.total(), has_tokenizer=tokenizer is not None)
 
 
 def _tensors(

@@ -114,7 +114,7 @@ class Family:
             norm_eps=number(stored, "rms_norm_eps", float),
             window=number(stored, "sliding_window", int) - 1 if is_windowed else None,
             tie_embeddings=bool(stored.get("tie_word_embeddings")),
-            export_type=self.MODEL_TYPE if self.MODEL_TYPE == "olmo2" else None,  # the others follow from the block
+            export_type=self.MODEL_TYPE if self.MODEL_TYPE in ("olmo2", "qwen2") else None,
         )
         if stored.get("num_key_value_heads") not in (None, config.heads):
             config.kv_heads = number(stored, "num_key_value_heads", int)

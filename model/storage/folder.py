@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ...data.tokenize.tokenizer import Tokenizer
 from ...errors import InputError
 from ..config import ModelConfig
 from ..user_code import trust
@@ -48,9 +49,11 @@ def format_of(stored: Mapping[str, Any]) -> Format:
     raise refuse("model_type", stored.get("model_type"), "one of " + ", ".join(each.MODEL_TYPE for each in FORMATS))
 
 
-def format_for(config: ModelConfig) -> Format:
+def format_for(config: ModelConfig, tokenizer: Tokenizer | None) -> Format:
     fitting = [ncp_pretrain] if config.parts else [each for each in FORMATS if each.fits(config)]
-    return next((each for each in fitting if config.export_type == each.MODEL_TYPE), fitting[0])
+    would_misread = fitting[0].MODEL_TYPE == "qwen2" and tokenizer is not None and not tokenizer.splits_as_qwen
+    own = (each for each in fitting if config.export_type == each.MODEL_TYPE)
+    return next(own, ncp_pretrain if would_misread else fitting[0])
 
 
 def weight_files(folder: Path) -> list[str]:

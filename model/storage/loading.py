@@ -1,5 +1,6 @@
 """Finds and loads whatever a user names as a model."""
 
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -40,11 +41,14 @@ def open_model(name: str | Path, trust_code: bool = False) -> StoredModel:
     raise InputError(f"there is no model folder, checkpoint or run at {path}")
 
 
+@cache
+def _described_on_hub(name: str) -> ModelFolder:
+    return ModelFolder(download_model(name, with_weights=False), with_weights=False)
+
+
 def peek_at_model(name: str, trust_code: bool = False) -> StoredModel:
     """For its architecture alone: of a model on the Hub, only the config is fetched."""
-    if is_hub_model(name) and not trust_code:
-        return ModelFolder(download_model(name, with_weights=False), with_weights=False)
-    return open_model(name, trust_code)
+    return _described_on_hub(name) if is_hub_model(name) and not trust_code else open_model(name, trust_code)
 
 
 def _open_checkpoint(path: Path, trust_code: bool) -> Checkpoint:

@@ -112,6 +112,8 @@ class Manifest:
     precision: dict[str, str] = field(default_factory=lambda: {"cpu": "float32"})
     base: Base | None = None
     before: BaseLosses | None = None
+    #: In a graft, the parameters that a block of the user's has added to the base's layers.
+    added_to_base: list[str] = field(default_factory=list)
     #: These four are None in version 1. `held_out` is the digest of the held-out set.
     tokens: int | None = None
     flops_per_token: float | None = None

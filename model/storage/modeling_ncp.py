@@ -13,6 +13,7 @@ A plain model is the decoder alone. B is the batch, T the length, M the number o
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import cached_file
 
@@ -147,7 +148,7 @@ class Attention(nn.Module):
         if self.config.qk_norm == "per_head":
             query, key = self.query_norm(query), self.key_norm(key)
         query, key = (rotate(each, past.positions, self.config, self.window is None) for each in (query, key))
-        key, value = past.add((self, "key"), key), past.add((self, "value"), value)
+        key, value = past.add((id(self), "key"), key), past.add((id(self), "value"), value)
         query, key, value = (each.transpose(1, 2) for each in (query, key, value))
         mask, is_grouped = past.visible(self.window), key.shape[1] < query.shape[1]
         attended = F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=is_grouped)
@@ -286,10 +287,8 @@ class ConceptModel(nn.Module):
         targets, codebooks = concepts.detach().float(), self.codebooks.float()
         segments = targets[real].unflatten(-1, (len(codebooks), -1)).transpose(0, 1)
         nearest = at(codebooks, torch.cdist(segments, codebooks).argmin(-1))
-        return {
-            "ncp_loss": F.mse_loss(forecasts[:, :-1][real[:, 1:]].float(), targets[:, 1:][real[:, 1:]]),
-            "vq_loss": F.mse_loss(nearest, segments),
-        }
+        errors = {"ncp_loss": (forecasts[:, :-1].float() - targets[:, 1:])[real[:, 1:]], "vq_loss": nearest - segments}
+        return {name: each.square().sum() / max(each.numel(), 1) for name, each in errors.items()}
 
 
 class Decoder(nn.Module):
@@ -368,9 +367,11 @@ class NCPForCausalLM(PreTrainedModel, GenerationMixin):
         """Padding may lie anywhere, and positions follow from it. Hidden states are those of the token layers."""
         if options.get("output_attentions") or options.get("position_ids") is not None:
             raise NotImplementedError("NCP models take no position_ids, and do not return attentions")
+        if attention_mask is not None and attention_mask.ndim != 2:
+            raise NotImplementedError("the attention_mask of an NCP model is [batch, length]")
         x = self.embed(input_ids) if inputs_embeds is None else inputs_embeds
         real = (x.new_ones(x.shape[:2]) if attention_mask is None else attention_mask[:, -x.shape[1] :]).bool()
-        cache = options.get(CACHE) or NCPCache(self.settings.chunk)
+        cache = options.get("cache") or options.get("past_key_values") or NCPCache(self.settings.chunk)
         cache.decoder.advance(real)
 
         hidden, signals = [x], None
@@ -414,6 +415,12 @@ class NCPForCausalLM(PreTrainedModel, GenerationMixin):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embed
+
+    def set_input_embeddings(self, value: Any) -> None:
+        self.embed, self.config.model["vocab_size"] = value, value.num_embeddings
+
+    def set_output_embeddings(self, new_embeddings: Any) -> None:
+        self.head = new_embeddings
 
     def get_output_embeddings(self) -> nn.Module | None:
         return self.head
@@ -460,4 +467,7 @@ class NCPOlmo3ForCausalLM(NCPForCausalLM):
         }
         for each, auto_class in (NCPConfig, "AutoConfig"), (NCPForCausalLM, "AutoModelForCausalLM"):
             each.register_for_auto_class(auto_class)  # so that what it saves stands alone too
-        return NCPForCausalLM.from_pretrained(None, config=NCPConfig(**ours["config"]), state_dict=state, **options)
+        config = NCPConfig(**ours["config"], output_hidden_states=getattr(config, "output_hidden_states", False))
+        with suppress(OSError):  # an export without a tokenizer has none
+            options.setdefault("generation_config", GenerationConfig.from_pretrained(name, **hub))
+        return NCPForCausalLM.from_pretrained(None, config=config, state_dict=state, **options)

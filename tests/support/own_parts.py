@@ -100,3 +100,30 @@ class Convolving(Block):
 class Branching(Pooling):
     def forward(self, chunks):
         return chunks.mean(2) if chunks.isfinite().all() else chunks[:, :, 0]
+
+
+class Frozen(Pooling):
+    def __init__(self, config, options):
+        super().__init__(config, options)
+        self.shares = parameter(config.chunk, init=constant(0.25)).requires_grad_(False)
+
+
+class Bare(Pooling):
+    def __init__(self, config, options):
+        super().__init__(config, options)
+        self.shares = torch.ones(config.chunk)
+
+
+class PeekingLater(Block):
+    def __init__(self, config, options, layer):
+        super().__init__(config, options, layer)
+        self.gate = parameter(config.width, init=constant(0))
+
+    def forward(self, x, rope, attend):
+        return super().forward(x + self.gate * x.roll(-1, 1), rope, attend)
+
+
+class Unstorable(Pooling):
+    @dataclass
+    class Options:
+        limit: float = float("inf")

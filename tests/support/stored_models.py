@@ -25,9 +25,10 @@ def write_model(folder, model, context=64, with_tokenizer=False):
     state = model.state_dict()
     weights = SimpleNamespace(rows=lambda name, _, start, stop: state[name][start:stop])
     folder.mkdir(parents=True)
-    write_folder(folder, model.config, weights, context, small_tokenizer().token_ids() if with_tokenizer else {})
-    if with_tokenizer:
-        small_tokenizer().save(folder)
+    tokenizer = small_tokenizer() if with_tokenizer else None
+    write_folder(
+        folder, model.config, weights, context, tokenizer.token_ids() if tokenizer else {}, tokenizer=tokenizer
+    )
     return folder
 
 

@@ -3,15 +3,21 @@
 import re
 from dataclasses import replace
 
+from ...data.dataset import KeptTokenizer
 from ...model.config import ModelConfig
+from ...model.storage.checkpoint import Checkpoint
 from ...model.storage.loading import StoredModel
+from ...model.storage.manifest import Manifest
 from ...settings import require
 from ..config import TrainRecipe
+from ..distributed.ranks import Ranks
 from ..graft_config import GraftConfig
 from .pretraining import ADJUSTABLE, Pretraining
+from .task import Say
 
 #: The paper's segments are this wide.
 SEGMENT_WIDTH = 128
+_SHAPE = ("grafted", "routes", "encoder_layers", "concept_layers")
 #: What a plain model has, under its names in a grafted one.
 _OF_THE_BASE = ("embed.", "head.", "encoder.blocks.", "decoder.stack.blocks.", "decoder.norm.", "mtp.")
 
@@ -50,7 +56,13 @@ class Graft(Pretraining):
     def architecture(cls, recipe: TrainRecipe, parent: StoredModel) -> ModelConfig:
         base = parent.config
         if recipe.train.init_with != "weights":  # a branch of a run that has its graft already
-            require(base.grafted or grafted(base, recipe.graft) == base, "a new graft needs train.init_with=weights")
+            plain = replace(base, encoder_layers=0, concept_layers=0, routes="none", grafted=False)
+            asked = grafted(replace(plain, decoder_layers=base.encoder_layers + base.decoder_layers), recipe.graft)
+            require(
+                all(getattr(asked, key) == getattr(base, key) for key in _SHAPE),
+                f"the graft section is not that of {parent.path}, and a new graft needs a plain model "
+                "and train.init_with=weights",
+            )
             return Pretraining.architecture(recipe, parent)
         require(
             not base.has_concepts and base.routes == "none",
@@ -69,6 +81,24 @@ class Graft(Pretraining):
             renamed = f"decoder.stack.blocks.{layer}{match[3]}"
             return renamed if parent.holds(renamed) else None  # a block of the user's may have more
         return name
+
+    def branch(self, parent: StoredModel, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
+        super().branch(parent, tokenizer, ranks, say)
+        added = [name for name in self.names if name not in self.new and self.source_in(parent, name) is None]
+        earlier = parent.manifest.added_to_base if isinstance(parent, Checkpoint) and parent.config.grafted else []
+        self._note_added(added + earlier)
+        if self.recipe.model.grafted and self.recipe.graft.frozen_steps >= self.recipe.train.steps:
+            say(f"The base stays frozen throughout, as graft.frozen_steps is {self.recipe.graft.frozen_steps}.")
+
+    def resume(self, stored: Checkpoint, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
+        self._note_added(stored.manifest.added_to_base)
+
+    def _note_added(self, names: list[str]) -> None:
+        self.added_to_base = names
+        self.new |= {name: self._multiplier_of_new(name) for name in names}
+
+    def add_to(self, manifest: Manifest) -> Manifest:
+        return replace(manifest, added_to_base=self.added_to_base)
 
     def lr_multipliers(self, step: int) -> dict[str, float]:
         """While the base is frozen its optimiser state still fills, so that it is ready when the base starts."""

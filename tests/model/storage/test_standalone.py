@@ -4,13 +4,15 @@ import json
 import os
 import subprocess
 import sys
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
 import torch
 from models import PLAIN, SMALL, VARIANTS, lively_model, random_tokens
 from runs import rows, run
-from stored_models import text_model, write_model
+from stored_models import TEXT, VOCAB, small_tokenizer, text_model, write_model
+from transformers import AutoTokenizer, GenerationConfig, Qwen2Tokenizer
 
 from ncp.model import Labels, export_model, generate, load_model
 from ncp.model.config import Llama3RopeConfig, YarnConfig
@@ -89,6 +91,36 @@ def test_generation_with_a_cache_and_any_padding(name):
     scattered = torch.rand(4, 12, generator=torch.manual_seed(0)) < 0.7
     for row, logits, kept in zip(tokens, reference(tokens, scattered).logits, scattered, strict=True):
         torch.testing.assert_close(logits[kept], fast(row[kept][None]).logits[0])
+
+
+def test_a_cache_goes_by_either_name_and_can_be_copied():
+    (fast, reference), tokens = pair(), random_tokens(1, 14)
+    with torch.no_grad():
+        cache = reference(tokens[:, :11], use_cache=True).cache
+    for name in "cache", "past_key_values":
+        logits = reference(tokens[:, 11:], **{name: deepcopy(cache)}).logits
+        torch.testing.assert_close(logits, fast(tokens).logits[:, 11:])
+
+
+def test_it_can_be_fine_tuned_on_short_rows_with_new_tokens():
+    reference, tokens = pair()[1], torch.tensor([[1, 59, 2]])
+    reference.resize_token_embeddings(60, mean_resizing=False)
+    output = reference(tokens, labels=tokens)
+    assert output.logits.shape[-1] == reference.config.model["vocab_size"] == 60
+    assert output.ncp_loss == output.vq_loss == 0 < output.loss
+
+
+def test_no_export_has_a_type_under_which_its_tokenizer_is_misread(tmp_path):
+    model = lively_model(**PLAIN, vocab_size=VOCAB, pre_norm=True, qk_norm="none", qkv_bias=True, window=None)
+    source = write_model(tmp_path / "source", model, with_tokenizer=True)
+    (source / "generation_config.json").write_text('{"eos_token_id": 0, "do_sample": true, "top_k": 20}')
+    export_model(source, tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=False)(
+        TEXT
+    ).input_ids == small_tokenizer().encode(TEXT)
+    assert GenerationConfig.from_pretrained(tmp_path / "out").top_k == 20
+    qwens = Qwen2Tokenizer().backend_tokenizer.to_str()
+    assert replace(small_tokenizer(), definition=qwens).splits_as_qwen
 
 
 def test_hidden_states_and_the_concept_stack_once_a_chunk():

@@ -1,6 +1,7 @@
 """Routes and concepts, grafted onto plain models."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,7 +121,25 @@ def test_impossible_grafts_are_refused(changes, message, bases, shards, tmp_path
         run(shards, tmp_path, GRAFT | {"train.init_from": bases / "llama"} | changes)
 
 
+def test_the_users_parts_are_new_too_and_may_not_look_ahead(bases, shards, tmp_path):
+    def with_part(role, class_name):
+        file = Path(__file__).parents[2] / "support/own_parts.py"
+        own = {f"model.parts.{role}.file": file, f"model.parts.{role}.class_name": class_name}
+        return GRAFT | own | {"train.init_from": bases / "llama"}
+
+    with pytest.raises(InputError, match="depends on later tokens"):
+        run(shards, tmp_path, with_part("pooling", "Peeking"))
+    gains = [
+        saved_state(run(shards, tmp_path, with_part("block", "PreNormBlock") | {"train.stop_at": step}))
+        for step in (1, 2)
+    ]
+    assert len({1.0, *(each["encoder.blocks.0.gain"].item() for each in gains)}) == 3
+
+
 def test_a_model_is_grafted_once(grafted, shards, tmp_path):
+    going_on = {"train.init_from": grafted, "train.init_with": "optimizer", "graft.concept_layers": 3}
+    with pytest.raises(InputError, match="graft section is not that of"):
+        run(shards, tmp_path, GRAFT | going_on)
     with pytest.raises(InputError, match="needs a plain model"):
         run(shards, tmp_path, GRAFT | {"train.init_from": grafted})
 
