@@ -109,3 +109,15 @@ def test_the_shards_are_what_this_release_makes():
     command("tokenize", "text.jsonl", "--tokenizer", "tokenizer", "--held-out", 0.2, "--out", "again")
     for name in "part-000000.npy", "held-out/part-000000.npy":
         assert Path("again", name).read_bytes() == Path("shards/text", name).read_bytes()
+
+
+def test_the_second_format_opens_and_resumes(tmp_path, monkeypatch):
+    """A graft with a part of its own, paused, beside its shards and two exports. Never make these again either."""
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("format-2"), tmp_path / "second"))
+    expected = json.loads(Path("expected.json").read_text())
+    for model, logits in expected["logits"].items():
+        found = load_model(model, trust_code=True)(torch.tensor([expected["tokens"]])).logits[0, -1, :8]
+        assert found.tolist() == pytest.approx(logits, abs=1e-5)
+    command("train", "run")
+    for ours, theirs in zip(rows("run"), expected["rows"], strict=True):
+        assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-5)
