@@ -1,6 +1,6 @@
 # Adds routes and a concept stack to a plain model, and trains the whole on 0.5B tokens. It needs data.paths, and
 #   train.init_from=HuggingFaceTB/SmolLM2-135M
-# With that base it fits one 24 GB GPU. docs/graft.md says how the values were chosen.
+# With that base it fits one 24 GB GPU. docs/results.md says how the values were chosen.
 graft:
   routes: all
   frozen_steps: 200
