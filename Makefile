@@ -29,7 +29,9 @@ test-cluster: $(VENV)/.dev
 test-cuda:
 	$(MAKE) --jobs 2 --output-sync --keep-going $(addprefix test-cuda-,$(CUDA_TORCHES))
 
-# A whole `make gpu-check` takes ten minutes of compiling, so only the pinned PyTorch gets one.
+# Compiling is slow, so the two share the work. The pinned PyTorch gets a whole `make gpu-check`, and of the real-size
+# steps only those at 190M.
+CHOSEN := -k 'not test_steps or launches_at_190m'
 test-cuda-2.11.0: CHOSEN := -k 'not every_part_of_gpu_check'
 test-cuda-%: build/cuda-%/.ready
 	build/cuda-$*/bin/pytest -m cuda tests/cuda -p no:cacheprovider $(CHOSEN)

@@ -51,10 +51,15 @@ def names_its_parent(recipe: TrainRecipe, stored: Checkpoint) -> bool:
 
 
 def identity_of(stored: StoredModel) -> str:
-    """Tells models apart wherever they lie. A folder has no checksums, so each tensor's first row stands for it."""
+    """Tells models apart wherever they lie.
+
+    A folder has no checksums. It is known by the first rows of some tensors, one of which any kind of training changes.
+    """
     if isinstance(stored, Checkpoint):
         return stored.manifest.sha256
-    rows = (stored.rows(name, shape, 0, 1) for name, shape in parameter_shapes(stored.config).items())
+    sampled = "embed.", "head.", "concepts.heads.bias", f"decoder.stack.blocks.{stored.config.decoder_layers - 1}."
+    shapes = parameter_shapes(stored.config).items()
+    rows = (stored.rows(name, shape, 0, 1) for name, shape in shapes if name.startswith(sampled))
     return hashlib.sha256(b"".join(row.float().numpy().tobytes() for row in rows)).hexdigest()
 
 

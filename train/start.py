@@ -19,7 +19,7 @@ from .config import TrainRecipe, described
 from .datasets import held_out_digest, kept_tokenizer, open_dataset, resplit_folder, training_places
 from .distributed.ranks import Ranks
 from .folder import RunFolder
-from .history import changed_keys, continued, cost_of, history_of, identity_of
+from .history import changed_keys, continued, cost_of, history_of
 from .resuming import refuse_changes, resumed_recipe
 from .tasks import task_class
 from .tasks.task import Say, Task
@@ -65,7 +65,7 @@ def find_start(recipe: TrainRecipe, folder: RunFolder, ranks: Ranks, say: Say) -
         return _branch(recipe, ranks, say)
     recipe, dataset = _with_dataset(recipe, ranks, lambda: open_dataset(recipe))
     tokenizer = ranks.from_leader(lambda: dataset.tokenizer_to_keep(None))
-    return _from_first_step(recipe, dataset, tokenizer, None)
+    return _from_first_step(recipe, dataset, tokenizer, None, Cost())
 
 
 def _with_dataset(recipe: TrainRecipe, ranks: Ranks, opening: Callable[[], DataSet]) -> tuple[TrainRecipe, DataSet]:
@@ -77,12 +77,12 @@ def _with_dataset(recipe: TrainRecipe, ranks: Ranks, opening: Callable[[], DataS
 
 
 def _from_first_step(
-    recipe: TrainRecipe, dataset: DataSet, tokenizer: KeptTokenizer, parent: StoredModel | None
+    recipe: TrainRecipe, dataset: DataSet, tokenizer: KeptTokenizer, parent: StoredModel | None, inherited: Cost
 ) -> Start:
     task, step = task_class(recipe)(recipe), recipe.train.start_step
     tokens = dataset.tokens_in(0, step * recipe.train.batch_size)  # they count as done, and cost nothing
     weights = task.first_values(parent) if parent else InitialWeights(task.model, recipe.run.seed)
-    history = History((cost_of(parent) if parent else Cost()).plus(-tokens, task.flops_per_token, 0))
+    history = History(inherited.plus(-tokens, task.flops_per_token, 0))
     return Start(recipe, task, dataset, tokenizer, weights, history, step, tokens)
 
 
@@ -137,7 +137,8 @@ def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
     of_parent = ranks.from_leader(lambda: kept_tokenizer(parent))
     recipe, dataset = _with_dataset(recipe, ranks, lambda: open_dataset(recipe, of_parent, goes_on))
     tokenizer = ranks.from_leader(lambda: dataset.tokenizer_to_keep(of_parent))
-    start = _from_first_step(recipe, dataset, tokenizer, parent)
+    inherited = ranks.from_leader(lambda: cost_of(parent))
+    start = _from_first_step(recipe, dataset, tokenizer, parent, inherited)
     if isinstance(parent, Checkpoint):
         verify(parent, ranks, with_optimizer=train.init_with != "weights")
         start.optimizer = None if train.init_with == "weights" else parent
@@ -151,7 +152,8 @@ def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
             say(f"{changed} was tokenized again since that run read it, so its held-out text may not be new to it.")
     context = history_of(parent).context if isinstance(parent, Checkpoint) else context_length(parent)
     context *= recipe.model.has_concepts == parent.config.has_concepts  # new concepts know only this run's length
-    start.history = replace(start.history, parent=ranks.from_leader(lambda: identity_of(parent)), context=context)
+    identity = parent.manifest.sha256 if isinstance(parent, Checkpoint) else inherited.since_digest
+    start.history = replace(start.history, parent=identity, context=context)
     start.task.branch(parent, tokenizer, ranks, say)
     return start
 

@@ -23,14 +23,15 @@ def _flash_attn_fwd(q, k, v, causal, window_size_left, window_size_right, return
     out.copy_(defined_flash_attn(q, k, v, causal, window))
 
 def _flash_attn_bwd(q, k, v, out, dout, lse, causal, window_size_left, window_size_right, dq, dk, dv):
+    k, v = k.expand_as(q), v.expand_as(q)
     distance = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
     unseen = (distance < 0) | (distance > (q.shape[1] if window_size_left is None else window_size_left))
     scale = q.shape[-1] ** -0.5
     shares = (torch.einsum("bqhd,bkhd->bhqk", q, k) * scale).masked_fill(unseen, -torch.inf).softmax(-1)
     by_score = scale * shares * (torch.einsum("bqhd,bkhd->bhqk", dout, v) - (dout * out).sum(-1).mT[..., None])
     dq.copy_(torch.einsum("bhqk,bkhd->bqhd", by_score, k))
-    dk.copy_(torch.einsum("bhqk,bqhd->bkhd", by_score, q))
-    dv.copy_(torch.einsum("bhqk,bqhd->bkhd", shares, dout))
+    dk.copy_(torch.einsum("bhqk,bqhd->bkhd", by_score, q).sum_to_size(dk.shape))
+    dv.copy_(torch.einsum("bhqk,bqhd->bkhd", shares, dout).sum_to_size(dv.shape))
 """
 #: The files of each, by path. flash-attn 2.8.3 has a `cute` of its own, which overwrites that of version 4.
 PACKAGES = {

@@ -24,7 +24,7 @@ from stored_models import command
 from ncp.errors import InputError
 
 print(command("fetch", "tiny", "train.init_from=lab/ncp@step7", "data.tokenizer=lab/words", "--model", "lab/ncp"))
-for name in "lab/llama", "lab/ncp@step8", "lab/none":
+for name in "lab/gemma", "lab/ncp@step8", "lab/none":
     try:
         command("fetch", "--model", name)
     except InputError as error:
@@ -51,8 +51,8 @@ def test_hub_models_are_fetched_once_and_then_open_offline(tmp_path):
     root = tmp_path / "hub"
     (text_model(root / "lab/ncp/main") / "modeling.py").write_text("raise SystemExit")
     export_model(GOLDEN / "released" / "model", root / "lab/ncp/step7", shard_bytes=200_000)
-    llama = shutil.copytree(root / "lab/ncp/main", root / "lab/llama/main")
-    (llama / "config.json").write_text('{"model_type": "llama"}')
+    gemma = shutil.copytree(root / "lab/ncp/main", root / "lab/gemma/main")
+    (gemma / "config.json").write_text('{"model_type": "gemma"}')
     (root / "lab/words/main").mkdir(parents=True)
     small_tokenizer().save(root / "lab/words/main")
     hub, environment = start_hub(root, tmp_path / "home")
@@ -66,9 +66,9 @@ def test_hub_models_are_fetched_once_and_then_open_offline(tmp_path):
     finally:
         hub.stop()
     assert online.returncode == 0, online.stderr
-    for said in "tokenizer lab/words", "model_type = 'llama'", "path lab/ncp@step8", "path lab/none":
+    for said in "tokenizer lab/words", "model_type = 'gemma'", "path lab/ncp@step8", "path lab/none":
         assert said in online.stdout
-    assert not [name for name in hub.served if name.endswith(".py") or name.startswith("llama/model-")]
+    assert not [name for name in hub.served if name.endswith(".py") or name.startswith("gemma/model-")]
     offline = python(OFFLINE, HF_HUB_OFFLINE="1")
     assert "no model at the path lab/never" in offline.stderr and "run `ncp fetch`" in offline.stderr
 

@@ -68,7 +68,7 @@ def test_qk_norm_mode_follows_from_the_weight_size(folder):
         ("rotary_interleaved", True),
         ("window_size", [5, 2]),
         ("hidden_size", "32"),
-        ("model_type", "llama"),
+        ("model_type", "gemma"),
     ],
 )
 def test_refuses_another_graph_by_name(folder, key, value):

@@ -103,7 +103,8 @@ def test_isoflop_runs_spend_their_budgets(plan):
 def test_bundled_sweeps_derive_from_valid_ncp_recipes(name):
     sweep = read_sweep(BUNDLED / "sweeps" / f"{name}.yaml")
     for settings in [*sweep.variants.values(), *sweep.set_for.values()] or [{}]:
-        overrides = [f"{key}={value or 'null'}" for key, value in (sweep.set | settings).items()]
+        overrides = [f"{key}={'null' if value is None else value}" for key, value in (sweep.set | settings).items()]
+        overrides += ["train.init_from=runs/base"] * name.startswith("graft")
         assert load_recipe(sweep.recipes[0], overrides).model.has_concepts
 
 

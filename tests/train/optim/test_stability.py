@@ -22,7 +22,9 @@ def at_step(monkeypatch, step, spoil):
         Trainer, "train_on", lambda self, *arguments: now.append(self.step + 1) or train_on(self, *arguments)
     )
     monkeypatch.setattr(
-        Optimizer, "step", lambda self, rate, loss: update(self, rate, spoil(self, loss) if now[-1] == step else loss)
+        Optimizer,
+        "step",
+        lambda self, lr, loss, *more: update(self, lr, spoil(self, loss) if now[-1] == step else loss, *more),
     )
 
 
