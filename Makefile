@@ -8,7 +8,7 @@ PEERS := ai2-olmo-core cached-path bettermap dataclass-extensions importlib_reso
 CUDA_TORCHES := 2.11.0 $(shell sed -n 's/^torch==//p' constraints.txt)
 BENCHMARKS := step_speed train_speed kernel_speed compiled_kernels planned_memory data_speed decode_speed adapt_speed
 
-.PHONY: demo test test-cluster test-cuda bench-host test-hub test-install lint typecheck bench gpu-check docs
+.PHONY: demo test test-slow test-cluster test-cuda bench-host test-hub test-install lint typecheck bench gpu-check docs
 
 demo: $(VENV)/.demo shards/demo/manifest.json
 	$(BIN)/ncp train demo
@@ -22,6 +22,9 @@ shards/demo/manifest.json: | $(VENV)/.demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -m slow --numprocesses auto --maxprocesses 8 --dist loadfile
 
 test-cluster: $(VENV)/.dev
 	$(BIN)/pytest -m cluster
@@ -80,7 +83,7 @@ build/cuda-%/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	grep -Ev '^(torch|triton|setuptools)==' constraints.txt >$(@D)/constraints.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint $(@D)/constraints.txt \
-		'torch===$*' --editable '.[lora]' boto3 dill google-cloud-storage pandas pytest
+		'torch===$*' --editable '.[float8,lora]' boto3 dill google-cloud-storage pandas pytest
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --no-deps $(PEERS)
 	touch $@
 

@@ -13,6 +13,7 @@ EXTRAS = {
     "s3fs": "data",
     "evaluate": "eval",
     "lm_eval": "eval",
+    "torchao": "float8",
     "peft": "lora",
     "matplotlib": "report",
     "scipy": "report",

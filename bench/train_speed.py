@@ -51,8 +51,8 @@ def plain(recipe: TrainRecipe) -> TrainRecipe:
     return replace(recipe, model=plain_of(recipe.model))
 
 
-def before_each_step(recipe: TrainRecipe, steps: int, look: Callable[[], T]) -> list[T]:
-    """Trains on random tokens, and saves nothing. Only the last step logs."""
+def before_each_step(recipe: TrainRecipe, steps: int, look: Callable[[], T], document_tokens: float = 1000) -> list[T]:
+    """Trains on random documents of that mean length, and saves nothing. Only the last step logs."""
     seen, train_on = [], Trainer.train_on
 
     def watched(*arguments: Any) -> Any:
@@ -61,8 +61,12 @@ def before_each_step(recipe: TrainRecipe, steps: int, look: Callable[[], T]) -> 
 
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(StringIO()):
         shard, length = Path(scratch, "tokens.npy"), recipe.data.seq_len
-        np.random.default_rng(0).integers(recipe.model.vocab, size=256 * length, dtype="<u4").tofile(shard)
+        chance = np.random.default_rng(0)
+        tokens = chance.integers(recipe.model.vocab, size=256 * length, dtype="<u4")
+        tokens[chance.random(len(tokens)) < 1 / document_tokens] = 0
+        tokens.tofile(shard)
         data = DataConfig([str(shard)], dtype="uint32", seq_len=length, held_out=HeldOutConfig(windows=0))
+        data = replace(data, mask_documents=recipe.data.mask_documents, eos_id=0)
         log = LogConfig(every=steps, validate_every=None, attention_every=None)
         recipe = replace(changed(recipe, steps=steps), run=RunConfig("timed", f"{scratch}/run"), data=data, log=log)
         with patch.object(Trainer, "train_on", watched), patch.object(Trainer, "save"):

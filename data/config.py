@@ -98,6 +98,10 @@ class DataConfig:
     dtype: str | None = None
     #: Tokens in a window.
     seq_len: int = 2048
+    #: Let a token see only [its own document](long-context.md#document-masks), and pack pairs where that is faster.
+    mask_documents: bool = False
+    #: The id that ends a document, for those masks; null takes it from the shards or their tokenizer.
+    eos_id: int | None = None
     #: The tokenizer of shards made elsewhere: a tokenizer.json, its folder or a Hugging Face Hub name.
     tokenizer: str | None = None
     #: The held-out set; if it names no shards, the split of `ncp tokenize` or the ends of the shards.

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from .config import DataConfig
 from .order import ORDER_VERSION, Interleaving, shuffled
+from .packing import document_spans
 from .shards.manifest import digest
 from .tokenize.tokenizer import Tokenizer
 
@@ -25,9 +26,12 @@ class Batch:
     sources: np.ndarray
     #: For padded rows, int64 [rows, 2]: the first token to be predicted, and where the padding starts.
     responses: np.ndarray | None = None
+    #: For rows of several documents, bool [rows, seq_len]: False at the padding that follows each.
+    real: np.ndarray | None = None
 
     def __getitem__(self, rows: Any) -> "Batch":
-        return Batch(self.tokens[rows], self.sources[rows], self.responses[rows] if self.is_padded else None)  # type: ignore[index]
+        marks = (None if each is None else each[rows] for each in (self.responses, self.real))
+        return Batch(self.tokens[rows], self.sources[rows], *marks)
 
     @property
     def is_padded(self) -> bool:
@@ -40,8 +44,16 @@ class Batch:
 
     def masks(self) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that are no padding, and those from which on the next-token loss counts."""
+        if self.real is not None:
+            return self.real, np.pad(self.real, ((0, 0), (1, 0)))[:, :-1]  # nothing predicts a document's first token
         positions, spans = np.arange(self.tokens.shape[1]), self.spans
         return positions < spans[:, 1:], positions >= spans[:, :1]
+
+    def documents(self) -> Iterator[tuple[int, np.ndarray, int]]:
+        """Each pair, document or whole window: its row, its tokens, and the place of the first that is predicted."""
+        firsts = self.spans[:, 0]
+        for row, start, end in document_spans(self.masks()[0]).tolist():
+            yield row, self.tokens[row, start:end], int(firsts[row])
 
     def longest_first(self) -> "Batch":
         """Brings rows of like lengths into the same micro-batch."""
@@ -99,11 +111,11 @@ class DataSet(HeldOutSet, ABC):
 
     @abstractmethod
     def tokens_in(self, position: int, rows: int) -> int:
-        """In so many rows from this position on, without padding."""
+        """In so many rows from this position on, with those that document masks displace and without padding."""
 
     @abstractmethod
     def tokens_by_source(self, position: int) -> dict[str, int]:
-        """In the rows before this position, without padding."""
+        """The same for the rows before this position."""
 
     @abstractmethod
     def summary(self, sequences: int) -> list[str]:

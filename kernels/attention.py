@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import flash
 from .backend import is_torch_only
+from .varlen import Documents, varlen_attention
 
 #: Queries in one call of the banded path, whose mask is this many rows high whatever the length.
 BAND_QUERIES = 256
@@ -32,12 +33,18 @@ def for_each_head(shared: Tensor, query: Tensor) -> Tensor:
     return shared if group == 1 else shared.unsqueeze(3).expand(-1, -1, -1, group, -1).flatten(2, 3)
 
 
-def attention_definition(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+def attention_definition(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, documents: Documents | None = None
+) -> Tensor:
     key, value = for_each_head(key, query), for_each_head(value, query)
     positions = torch.arange(query.shape[1], device=query.device)
+    seen = visible(positions, positions, window)
+    if documents is not None:
+        places = torch.arange(query.shape[:2].numel(), device=query.device).view(query.shape[:2])
+        numbers = (places[..., None] >= documents.starts).sum(-1)
+        seen = seen & (numbers[:, None, :, None] == numbers[:, None, None])
     scores = torch.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
-    scores = scores.masked_fill(~visible(positions, positions, window), -torch.inf)
-    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), value)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), value)
 
 
 def _flash_generation(device: torch.device, dtype: torch.dtype, head_size: int) -> int:
@@ -49,11 +56,13 @@ def _flash_generation(device: torch.device, dtype: torch.dtype, head_size: int) 
 
 
 @torch.compiler.assume_constant_result
-def _choice(device: torch.device, dtype: torch.dtype, head_size: int, windowed: bool) -> str:
+def _choice(device: torch.device, dtype: torch.dtype, head_size: int, windowed: bool, packed: bool = False) -> str:
     generation = _flash_generation(device, dtype, head_size)
-    if generation and not is_torch_only() and (version := flash.best(generation, head_size, windowed)):
+    if generation and not is_torch_only() and (version := flash.best(generation, head_size, windowed or packed)):
         return version
-    return "SDPA" if not windowed else "varlen_attn" if generation else "SDPA in bands"
+    if not (windowed or packed):
+        return "SDPA"
+    return "varlen_attn" if generation else "SDPA by document" if packed else "SDPA in bands"
 
 
 @torch.compiler.assume_constant_result
@@ -61,24 +70,34 @@ def _takes_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bo
     return bool(_flash_generation(device, dtype, head_size))
 
 
-def attention_backend(device: torch.device, dtype: torch.dtype, head_size: int, windows: bool = True) -> str:
+def attention_backend(
+    device: torch.device, dtype: torch.dtype, head_size: int, windows: bool = True, packed: bool = False
+) -> str:
     """For people: what serves each kind of layer."""
-    full, windowed = (_choice(device, dtype, head_size, each) for each in (False, windows))
+    full, windowed = (_choice(device, dtype, head_size, each, packed) for each in (False, windows))
     return full if full == windowed else f"{full}, and {windowed} for windows"
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-    length = query.shape[1]
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, documents: Documents | None = None
+) -> Tensor:
+    """With `documents`, a query sees only its own."""
+    batch, length = query.shape[:2]
     if length == 0:
         return query
     if window is not None and window >= length - 1:
         window = None
-    choice = _choice(query.device, query.dtype, query.shape[-1], window is not None)
+    choice = _choice(query.device, query.dtype, query.shape[-1], window is not None, documents is not None)
+    if documents is not None:
+        return _varlen(choice, query, key, value, window, documents.starts, documents.longest.shape[0])
     if choice in flash.VERSIONS:
         return flash.attend(choice, query, key, value, window)
     if window is None:
         return masked_attention(query, key, value, None, causal=True)
-    return (_varlen if choice == "varlen_attn" else _banded)(query, key, value, window)
+    if choice != "varlen_attn":
+        return _banded(query, key, value, window)
+    starts = torch.arange(batch + 1, device=query.device, dtype=torch.int32) * length
+    return _varlen(choice, query, key, value, window, starts, length)
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
@@ -94,13 +113,23 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
     return result.transpose(1, 2)
 
 
-def _varlen(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
+def _varlen(
+    choice: str, query: Tensor, key: Tensor, value: Tensor, window: int | None, starts: Tensor, longest: int
+) -> Tensor:
+    if choice not in flash.VERSIONS and (query.is_cuda or choice == "varlen_attn"):
+        key, value = for_each_head(key, query), for_each_head(value, query)
+    packed = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
+    result: Any
+    if choice in flash.VERSIONS:
+        result = flash.attend_varlen(choice, *packed, window, starts, longest)
+    elif choice == "varlen_attn":
+        from torch.nn.attention.varlen import varlen_attn
 
-    batch, length = query.shape[:2]
-    starts = torch.arange(batch + 1, device=query.device, dtype=torch.int32) * length
-    packed = query.flatten(0, 1), for_each_head(key, query).flatten(0, 1), for_each_head(value, query).flatten(0, 1)
-    result: Any = varlen_attn(*packed, starts, starts, length, length, window_size=(window, 0))
+        result = varlen_attn(
+            *packed, starts, starts, longest, longest, window_size=(-1 if window is None else window, 0)
+        )
+    else:
+        result = varlen_attention(*packed, starts, longest, window)[0]
     return result.view(query.shape)
 
 

@@ -16,6 +16,7 @@ from .codes import nearest_codes, nearest_codes_definition
 from .cross_entropy import IGNORE, head_loss, head_loss_definition
 from .pool import pool_norm, pool_norm_definition
 from .routes import History, Routing, Sources, StackedHistory, StackedSources
+from .varlen import Documents
 
 #: The largest error allowed, as a share of the norm of each result or gradient.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -37,6 +38,8 @@ class Sizes:
     head_size: int = 16
     #: Query heads for each head of keys and values.
     group: int = 1
+    #: Whether rows hold several documents.
+    packed: bool = True
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,13 @@ def _head(loss: Any, hidden: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     return loss(hidden * hidden.shape[1] ** -0.5, weight, targets, 0.01)
 
 
+def _in_documents(attend: Any, window: int | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    batch, length = query.shape[:2]
+    starts = sorted({0, 1, length // 4, *range(length, (batch + 1) * length, length)})
+    documents = Documents(torch.tensor(starts, dtype=torch.int32, device=query.device), query.new_empty(length, 0))
+    return attend(query, key, value, window, documents)
+
+
 def cases(sizes: Sizes) -> Iterator[Case]:
     batch, length, width, chunk, layers = sizes.batch, sizes.length, sizes.width, sizes.chunk, sizes.layers
     state = (batch, length, width)
@@ -124,7 +134,11 @@ def cases(sizes: Sizes) -> Iterator[Case]:
 
     for name, window in ("attention", None), ("windowed attention", length // 3):
         fused, plain = partial(attention, window=window), partial(attention_definition, window=window)
-        yield Case(name, fused, plain, [(batch, length, heads, sizes.head_size) for heads in (2 * sizes.group, 2, 2)])
+        shapes = [(batch, length, heads, sizes.head_size) for heads in (2 * sizes.group, 2, 2)]
+        yield Case(name, fused, plain, shapes)
+        if sizes.packed:
+            fused, plain = (partial(_in_documents, each, window) for each in (attention, attention_definition))
+            yield Case(f"{name} within documents", fused, plain, shapes)
 
 
 def _values_and_gradients(function: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:

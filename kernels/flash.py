@@ -55,9 +55,21 @@ def best(generation: int, head_size: int, windowed: bool) -> str | None:
 def attend(version: str, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
     """For a version that `best` has named."""
     if version == "flash-attn 4":
-        return _flash_attn_4(query, key, value, window)[0]
+        return _flash_attn_4(query, key, value, window, None, 0)[0]
     limits = {} if window is None else {"window_size": (window, 0)}
     result = _modules[version].flash_attn_func(query, key, value, causal=True, **limits)
+    return result[0] if isinstance(result, tuple) else result
+
+
+def attend_varlen(
+    version: str, query: Tensor, key: Tensor, value: Tensor, window: int | None, starts: Tensor, longest: int
+) -> Tensor:
+    """The same for documents that lie end to end, [tokens, heads, head size]."""
+    if version == "flash-attn 4":
+        return _flash_attn_4(query, key, value, window, starts, longest)[0]
+    limits = {} if window is None else {"window_size": (window, 0)}
+    bounds = starts, starts, longest, longest
+    result = _modules[version].flash_attn_varlen_func(query, key, value, *bounds, causal=True, **limits)
     return result[0] if isinstance(result, tuple) else result
 
 
@@ -65,21 +77,25 @@ def attend(version: str, query: Tensor, key: Tensor, value: Tensor, window: int 
 # So its two passes are operators.
 
 
-def _limits(window: int | None) -> dict[str, Any]:
-    return {"causal": True, "window_size_left": window, "window_size_right": None if window is None else 0}
+def _limits(window: int | None, starts: Tensor | None, longest: int) -> dict[str, Any]:
+    limits = {"causal": True, "window_size_left": window, "window_size_right": None if window is None else 0}
+    bounds = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": longest, "max_seqlen_k": longest}
+    return {**limits} if starts is None else {**limits, **bounds}
 
 
 def _results(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    batch, length, heads, _size = query.shape
-    return query.new_empty(query.shape), query.new_empty(batch, heads, length, dtype=torch.float32)
+    *batch, length, heads, _size = query.shape
+    return query.new_empty(query.shape), query.new_empty(*batch, heads, length, dtype=torch.float32)
 
 
 @torch.library.custom_op("ncp::flash_attn_4", mutates_args=())
-def _flash_attn_4(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
-    out, lse = _results(query)
+def _flash_attn_4(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, starts: Tensor | None, longest: int
+) -> tuple[Tensor, Tensor]:
+    (out, lse), limits = _results(query), _limits(window, starts, longest)
     with torch.cuda.device_of(query):
         inputs = (each.detach() for each in (query, key, value))
-        _modules["flash-attn 4"]._flash_attn_fwd(*inputs, return_lse=True, out=out, lse=lse, **_limits(window))
+        _modules["flash-attn 4"]._flash_attn_fwd(*inputs, return_lse=True, out=out, lse=lse, **limits)
     return out, lse
 
 
@@ -89,23 +105,31 @@ def _grads(query: Tensor, key: Tensor, *_: object) -> tuple[Tensor, Tensor, Tens
 
 @torch.library.custom_op("ncp::flash_attn_4_backward", mutates_args=())
 def _flash_attn_4_backward(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, grad: Tensor, lse: Tensor, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    grad: Tensor,
+    lse: Tensor,
+    window: int | None,
+    starts: Tensor | None,
+    longest: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = _grads(query, key)
+    (dq, dk, dv), limits = _grads(query, key), _limits(window, starts, longest)
     with torch.cuda.device_of(query):
         inputs = (each.detach() for each in (query, key, value, out, grad, lse))
-        _modules["flash-attn 4"]._flash_attn_bwd(*inputs, dq=dq, dk=dk, dv=dv, **_limits(window))
+        _modules["flash-attn 4"]._flash_attn_bwd(*inputs, dq=dq, dk=dk, dv=dv, **limits)
     return dq, dk, dv
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output)
-    ctx.window = inputs[3]
+    ctx.save_for_backward(*inputs[:3], *output, inputs[4])
+    ctx.window, ctx.longest = inputs[3], inputs[5]
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    query, key, value, out, lse = ctx.saved_tensors
-    return *_flash_attn_4_backward(query, key, value, out, grad, lse, ctx.window), None
+    query, key, value, out, lse, starts = ctx.saved_tensors
+    return *_flash_attn_4_backward(query, key, value, out, grad, lse, ctx.window, starts, ctx.longest), None, None, None
 
 
 _flash_attn_4.register_fake(_results)

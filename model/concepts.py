@@ -1,5 +1,6 @@
 """From token states to concepts, and from those to a forecast of the next concept."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -29,6 +30,11 @@ class Concepts(NamedTuple):
     distances: Tensor  # [B, M, segments], squared, to those codes
     scores: Tensor  # [B, M, segments, codes], for the concept after each
     signals: Signals
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Concepts":
+        forecast, raw, rate = self.signals
+        pooled, codes, distances, scores = map(function, self[:4])
+        return Concepts(pooled, codes, distances, scores, Signals(function(forecast), list(map(function, raw)), rate))
 
 
 class ConceptModel(nn.Module):

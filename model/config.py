@@ -23,6 +23,8 @@ class YarnConfig:
     beta_slow: float = 1.0
     #: Multiplies queries and keys; null means 0.1 ln(factor) + 1.
     attention_factor: float | None = None
+    #: The concepts first trained on, for the concept stack; null means `original_length` / `model.chunk`.
+    concept_length: int | None = None
 
 
 @dataclass
@@ -122,6 +124,8 @@ class ModelConfig:
         require(not unknown, f"the stored model has options that this release does not implement: {unknown}")
         config = cls(**values)
         config.yarn = YarnConfig(**values["yarn"]) if config.yarn else None
+        if config.yarn and config.has_concepts and "concept_length" not in values["yarn"]:
+            config.yarn.concept_length = config.yarn.original_length  # as models were trained that lack this key
         config.llama3_rope = Llama3RopeConfig(**values["llama3_rope"]) if config.llama3_rope else None
         config.parts = {name: PartConfig(**part) for name, part in values.get("parts", {}).items()}
         return config
@@ -234,5 +238,5 @@ class ModelConfig:
             require(0 < scaling.slow_turns < scaling.fast_turns, "model.llama3_rope needs 0 < slow_turns < fast_turns")
             require(self.yarn is None, "model.yarn and model.llama3_rope both scale the frequencies: set one to null")
         if self.yarn is not None:
-            at_least("model.yarn", self.yarn, 1, "factor", "original_length")
+            at_least("model.yarn", self.yarn, 1, "factor", "original_length", "concept_length")
             positive("model.yarn", self.yarn, "beta_fast", "beta_slow", "attention_factor")

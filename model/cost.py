@@ -1,11 +1,13 @@
 """Parameters and arithmetic of a model, from its config alone."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -48,10 +50,15 @@ class Flops:
         ]
 
 
-def _keys_seen(length: int, window: int | None) -> int:
-    """Summed over all the queries of a sequence."""
-    reach = length if window is None else min(window + 1, length)
-    return reach * (reach + 1) // 2 + (length - reach) * reach
+def attention_flops(config: ModelConfig, lengths: np.ndarray) -> float:
+    """For whole documents of these lengths."""
+    pairs = 0
+    for stack in "encoder", "concepts", "decoder", "mtp":
+        length = lengths // config.chunk if stack == "concepts" else lengths
+        for window, layers in Counter(config.windows(stack)).items():
+            reach = length if window is None else np.minimum(window + 1, length)
+            pairs += layers * int((reach * (reach + 1) // 2 + (length - reach) * reach).sum())
+    return 12 * config.query_width * pairs
 
 
 def _calls_of_parts(model: LanguageModel, seq_len: int) -> Iterator[tuple[str, nn.Module, tuple[Any, ...]]]:
@@ -130,6 +137,5 @@ def flops_per_token(config: ModelConfig, seq_len: int) -> Flops:
             kernels += 6 * share * parameter.numel()
         if name == "concepts.codebooks":
             kernels += 2 * share * parameter.numel()
-    lengths = {"encoder": seq_len, "concepts": concepts, "decoder": seq_len, "mtp": seq_len}
-    pairs = sum(_keys_seen(length, window) for stack, length in lengths.items() for window in config.windows(stack))
-    return Flops(matrices, 12 * config.query_width * pairs / seq_len, kernels, tuple(dict.fromkeys(untraced)))
+    attention = attention_flops(config, np.array([seq_len])) / seq_len
+    return Flops(matrices, attention, kernels, tuple(dict.fromkeys(untraced)))

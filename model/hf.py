@@ -59,7 +59,7 @@ class PaddedCache:
         self.rows.roll_back(self.real.sum(1).tolist())
 
     def activate_past_recording(self, **_: Any) -> None:
-        """It always keeps the whole past."""
+        """It can always roll back."""
 
 
 class NCPForCausalLM(PreTrainedModel, GenerationMixin):

@@ -10,12 +10,13 @@ from ..kernels.backend import widen
 from ..kernels.cross_entropy import IGNORE
 from ..kernels.pool import whole_chunks
 from .concepts import Concepts
+from .sequence import WholeRows
 
 
 class Labels(NamedTuple):
     #: [B, T]: the token that follows each position, or IGNORE.
     targets: Tensor
-    #: [B, T]: False at padding, which goes on the right so that it shifts no chunk.
+    #: [B, T]: False at padding, which goes to the right of a document so that it shifts no chunk.
     real: Tensor
 
     @classmethod
@@ -26,7 +27,10 @@ class Labels(NamedTuple):
         return cls(F.pad(kept[:, 1:], (0, 1), value=IGNORE), real)
 
     def targets_after_next(self) -> Tensor:
-        return F.pad(self.targets[:, 1:], (0, 1), value=IGNORE)
+        """Padding has none, though a document may follow it."""
+        found = torch.full_like(self.targets, IGNORE)
+        torch.where(self.real[:, :-1], self.targets[:, 1:], found[:, :-1], out=found[:, :-1])
+        return found
 
     def real_concepts(self, chunk: int) -> tuple[Tensor, Tensor]:
         """The concepts that hold no padding, [B, M], and the forecasts that aim at one, [B, M - 1]."""
@@ -48,12 +52,12 @@ class Losses(NamedTuple):
     sums: dict[str, Tensor]
 
 
-def concept_losses(concepts: Concepts, labels: Labels, chunk: int) -> dict[str, Tensor]:
+def concept_losses(concepts: Concepts, labels: Labels, chunk: int, rows: WholeRows) -> dict[str, Tensor]:
     """Sums over the concepts of mean squared errors: the forecasts', and the nearest codes'."""
     whole, aimed = labels.real_concepts(chunk)
-    errors = widen(concepts.signals.forecast[:, :-1]) - concepts.pooled[:, 1:].detach()
+    errors = widen(rows.earlier(concepts.signals.forecast)) - rows.later(concepts.pooled).detach()
     width = errors.shape[-1]
     return {
-        "ncp": (errors.square().sum(-1) * aimed).sum() / width,
-        "vq": (concepts.distances.sum(-1) * whole).sum() / width,
+        "ncp": (errors.square().sum(-1) * rows.own_pairs(aimed)).sum() / width,
+        "vq": (concepts.distances.sum(-1) * rows.own(whole)).sum() / width,
     }

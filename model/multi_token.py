@@ -22,7 +22,7 @@ class MultiToken(nn.Module):
         self.stack = Stack(replace(config, routes="none"), "mtp")
         self.norm = rms_norm(config.width, config.norm_eps)
 
-    def forward(self, hidden: Tensor, embedded: Tensor) -> Tensor:
-        following = embedded.roll(-1, 1)  # the last position wraps round, and has no target
+    def forward(self, hidden: Tensor, embedded: Tensor, rows: WholeRows) -> Tensor:
+        following = rows.following(embedded)  # the last position wraps round, and has no target
         joined = self.join(torch.cat([self.state_norm(hidden), self.token_norm(following)], -1))
-        return self.norm(self.stack(joined, WholeRows(joined.shape[1], joined.device)).final)
+        return self.norm(self.stack(joined, rows).final)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..kernels.backend import widen
@@ -83,20 +84,28 @@ class LanguageModel(nn.Module):
         concepts, signals = sequence.concepts(self.concepts, encoded)  # pooled, quantised, forecast
         return self.decoder(encoded, signals, sequence.decoder, taps), concepts
 
-    def forward(self, tokens: Tensor, labels: Labels | None = None, z_weight: float = 0.0) -> Prediction | Losses:
-        """With labels it gives the losses, for which whole logits are never formed."""
-        embedded = self.embed(tokens)
-        hidden, concepts = self.hidden(embedded)
+    def forward(
+        self, tokens: Tensor, labels: Labels | None = None, z_weight: float = 0.0, rows: WholeRows | None = None
+    ) -> Prediction | Losses:
+        """With labels it gives the losses, for which whole logits are never formed.
+
+        Tokens and labels are whole rows. Where `rows` is one rank's piece of them, the results are for that piece.
+        """
+        rows = rows or WholeRows(tokens.shape[1], tokens.device)
+        embedded = self.embed(rows.own(tokens))
+        hidden, concepts = self.hidden(embedded, None, rows)
         if labels is None:
             return Prediction(self.head(hidden), concepts)
-        sums = {} if concepts is None else concept_losses(concepts, labels, self.config.chunk)
-        head, ntp, z = self.head(hidden, labels.targets, z_weight)
+        sums = {} if concepts is None else concept_losses(concepts, labels, self.config.chunk, rows)
+        head, ntp, z = self.head(hidden, rows.own(labels.targets), z_weight)
         if self.mtp is not None:
-            sums["mtp"] = self.head(self.mtp(hidden, embedded), labels.targets_after_next())[0]
+            sums["mtp"] = self.head(self.mtp(hidden, embedded, rows), rows.own(labels.targets_after_next()))[0]
+        if self.added_losses:  # they get whole rows, as they may look along them
+            activations = Activations(tokens, rows.whole(hidden), concepts and concepts.map(rows.whole))  # type: ignore[arg-type]
         for name, loss in self.added_losses.items():
             counted = labels.counted(str(loss.per), self.config.chunk)
-            values = loss(Activations(tokens, hidden, concepts))  # type: ignore[arg-type]
-            sums[name] = widen(shaped(values, counted.shape, loss)).where(counted, 0).sum()
+            values = widen(shaped(loss(activations), counted.shape, loss)).where(counted, 0)
+            sums[name] = (rows.own_pairs if loss.per == "forecast" else rows.own)(values).sum()
         return Losses(head, ntp, z, sums)
 
     def extend(
@@ -106,5 +115,5 @@ class LanguageModel(nn.Module):
 
         `head` turns those that are wanted into logits. States past a row's count mean nothing.
         """
-        cache.advance(tokens, counts)
-        return self.hidden(self.embed(tokens), taps, cache)[0]
+        pieces = list(cache.read(self, tokens, counts, taps))
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)

@@ -11,7 +11,9 @@ from .config import ModelConfig
 Rope = tuple[Tensor, Tensor]
 
 
-def rope_tables(config: ModelConfig, positions: Tensor, full_attention: bool, dtype: torch.dtype) -> Rope:
+def rope_tables(
+    config: ModelConfig, positions: Tensor, full_attention: bool, dtype: torch.dtype, of_concepts: bool = False
+) -> Rope:
     half = config.head_size // 2
     pairs = torch.arange(half, device=positions.device, dtype=dtype)
     frequencies, gain = 1.0 / config.rope_base ** (pairs / half), 1.0
@@ -20,9 +22,10 @@ def rope_tables(config: ModelConfig, positions: Tensor, full_attention: bool, dt
         kept = ((turns - scaling.slow_turns) / (scaling.fast_turns - scaling.slow_turns)).clamp(0, 1)
         frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
     if full_attention and (yarn := config.yarn) is not None:
+        length = (yarn.concept_length or yarn.original_length / config.chunk) if of_concepts else yarn.original_length
 
         def pair_that_turns(times: float) -> float:
-            return half * math.log(yarn.original_length / (times * 2 * math.pi)) / math.log(config.rope_base)
+            return half * math.log(length / (times * 2 * math.pi)) / math.log(config.rope_base)
 
         low = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
         high = min(math.ceil(pair_that_turns(yarn.beta_slow)), config.head_size - 1)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..kernels.backend import wide_dtype
@@ -31,11 +32,18 @@ class Taps:
         #: The forecast that each position sees, [B, T, D]; None in a plain model.
         self.forecast: Tensor | None = None
 
+    def join(self, pieces: Sequence["Taps"]) -> None:
+        """Takes what was collected of consecutive pieces of the rows."""
+        self.outputs += [torch.cat(each, 1) for each in zip(*(piece.outputs for piece in pieces), strict=True)]
+        if forecasts := [piece.forecast for piece in pieces if piece.forecast is not None]:
+            self.forecast = torch.cat(forecasts, 1)
+
 
 class Stack(nn.Module):
     def __init__(self, config: ModelConfig, name: str) -> None:
         super().__init__()
         self.config, is_decoder = config, name == "decoder"
+        self.of_concepts = name == "concepts"
         self.windows = config.windows(name)
         self.keeps_raw = config.routes_across and not is_decoder
         self.blocks = nn.ModuleList(
@@ -57,7 +65,7 @@ class Stack(nn.Module):
     ) -> States:
         windowed_rope = full_rope = rope_tables(self.config, view.positions, False, wide_dtype(x))
         if self.config.yarn is not None:
-            full_rope = rope_tables(self.config, view.positions, True, wide_dtype(x))
+            full_rope = rope_tables(self.config, view.positions, True, wide_dtype(x), self.of_concepts)
         history, raw = (StackedHistory if view.is_few else History)(len(self.routers)), []
         if self.rescaling is not None:
             history.start(self.rescaling(x)[0])

@@ -48,7 +48,7 @@ def test_runs_resume_from_their_folders(run):
     assert_as_it_went_on(run)
 
 
-@pytest.mark.parametrize("run", ["runs/branch", "runs/drafter"])
+@pytest.mark.parametrize("run", ["runs/branch", "runs/drafter", "runs/yarn"])
 def test_runs_resume_by_their_old_commands_without_their_parent(run):
     shutil.rmtree("runs/base")
     command("train", *EXPECTED["commands"][run].split(), f"run.dir={run}")

@@ -1,4 +1,4 @@
-"""A part that lets a position see later tokens would train to a fine loss, and mean nothing."""
+"""A part that lets a position see what it must not would train to a fine loss, and mean nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +9,10 @@ from torch import nn
 from ..model.config import ModelConfig
 from ..model.losses import Labels
 from ..settings import require
+from .config import TrainRecipe
 from .distributed.ranks import Ranks
 from .distributed.sharding import local, measuring
+from .objective import Sequences
 
 CHUNKS = 4
 #: Of the loss at a position. A part that routes its tokens may round differently when later ones change.
@@ -48,3 +50,31 @@ def refuse_looking_ahead(model: nn.Module, config: ModelConfig, dtype: torch.dty
             f"a position's prediction depends on later tokens (its loss moved by {moved:.2g}), so the model could "
             f"cheat. Look at {names}: each may read only its own position or chunk, and earlier ones",
         )
+
+
+def refuse_mixing_positions(model: nn.Module, recipe: TrainRecipe, dtype: torch.dtype, ranks: Ranks) -> None:
+    """A block that mixes positions by itself, as a convolution does, knows of neither documents nor other ranks."""
+    config, degree = recipe.model, recipe.train.context_parallel
+    length, generator = 2 * degree * config.chunk, torch.Generator().manual_seed(0)
+    tokens = torch.randint(config.vocab, (1, 2 * length), generator=generator)
+    whole = Sequences(tokens, Labels.of(tokens))
+    real = (torch.arange(2 * length) != length - 1)[None]
+
+    def losses(batch: Sequences) -> torch.Tensor:
+        rows = (batch := batch.to(ranks.device)).rows()
+        return rows.whole(model(batch.tokens, batch.labels, rows=rows).ntp)[0]
+
+    gaps = {}
+    with _woken(model), measuring(model), torch.compiler.set_stance("force_eager"):
+        if recipe.data.mask_documents:
+            packed = losses(Sequences(tokens, Labels.of(tokens, real), real))[length:]
+            gaps["data.mask_documents"] = packed - losses(whole.mapped(lambda each: each[:, length:]))
+        if degree > 1:
+            gaps["train.context_parallel"] = losses(whole._replace(piece=ranks.piece)) - losses(whole)
+    with ranks.together():
+        for key, gap in gaps.items():
+            require(
+                not gap.abs().mean() > TOLERANCE[dtype],
+                f"{key} would change this model's results: {config.parts['block'].class_name} may mix positions "
+                "only by `attend`",
+            )

@@ -59,6 +59,10 @@ class TrainConfig:
     compile: bool | None = None
     #: Activations to recompute: `none`, `selective` (the feed-forward's wide ones) or `full` (whole blocks).
     recompute: str = "none"
+    #: Multiply by the blocks' matrices in [float8](long-context.md#float8). It needs the `float8` extra.
+    float8: bool = False
+    #: Ranks that [share each sequence](long-context.md#context-parallelism), each holding a piece of its activations.
+    context_parallel: int = 1
     #: Ranks that share one copy of the model; null means all. Fewer gives hybrid sharding.
     shard_size: int | None = None
     #: Free each block's gathered weights after use. False is faster, if the whole model fits a GPU.
@@ -74,13 +78,17 @@ class TrainConfig:
     def compiles_on(self, device_type: str) -> bool:
         return device_type == "cuda" and self.kernels == "auto" if self.compile is None else self.compile
 
+    def rows_a_rank(self, world: int) -> int:
+        """The most sequences of a batch that a rank works on, whole or in part."""
+        return -(-self.batch_size // (world // self.context_parallel))
+
     @property
     def last_step(self) -> int:
         """Where the run finishes or pauses."""
         return min(self.steps, self.stop_at or self.steps)
 
     def check(self) -> None:
-        at_least("train", self, 1, "steps", "stop_at", "batch_size", "shard_size")
+        at_least("train", self, 1, "steps", "stop_at", "batch_size", "shard_size", "context_parallel")
         size = self.micro_batch_size
         require(
             size in (None, "auto") or (isinstance(size, int) and size >= 1),
@@ -350,6 +358,8 @@ class TrainRecipe:
     def with_stated_keys(self, architecture: ModelConfig) -> ModelConfig:
         """A bundled recipe's model section yields to the model that a run starts from, and the user's keys do not."""
         given, stated = asdict(architecture), self.stated_model()
+        if self.model.yarn and not architecture.yarn:  # in a bundled recipe too, where it is the point of the run
+            stated["yarn"] = asdict(self.model.yarn)
         for key in "yarn", "llama3_rope", "parts":
             stated |= {key: (given[key] or {}) | stated[key]} if stated.get(key) is not None else {}
         stated["parts"] = {name: part for name, part in stated["parts"].items() if part is not None}
@@ -359,6 +369,21 @@ class TrainRecipe:
     def ranks_asked_for(self) -> int:
         """On each machine. Only a recipe with a `launch` section asks for any."""
         return 1
+
+    def context_degrees(self, world: int) -> list[int]:
+        """The values that `train.context_parallel` can have on so many ranks."""
+        common = math.gcd(world, self.model.heads) if self.draft.layers is None else 1
+        return [degree for degree in range(1, common + 1) if common % degree == 0]
+
+    def check_ranks(self, world: int) -> None:
+        """The model section must be settled."""
+        degree, possible = self.train.context_parallel, self.context_degrees(world)
+        require(degree == 1 or self.draft.layers is None, "a drafter trains with train.context_parallel=1 only")
+        require(
+            degree in possible,
+            f"train.context_parallel ({degree}) must divide both the number of ranks ({world}) and model.heads "
+            f"({self.model.heads}). Here it can be {' or '.join(map(str, possible))}",
+        )
 
     def batch_number(self, step: int) -> int:
         """The batch that a step reads, both counted from 1."""
@@ -389,6 +414,7 @@ class TrainRecipe:
             (self.draft.layers is not None, "a drafter has losses of its own", ["loss."]),
             (self.train.init_with == "progress", "the step is the parent's", ["train.start_step"]),
             (not (self.data.mix or self.data.held_out.mix), "there is no mix file", ["data.mix_"]),
+            (not self.data.mask_documents, "data.mask_documents is false", ["data.eos_id"]),
             (not self.log.wandb_project, "log.wandb_project is null", ["log.wandb_entity"]),
         ]
         return {key: reason for applies, reason, keys in reasons if applies for key in keys}

@@ -14,7 +14,7 @@ from ..data.shards.corpus import Corpus
 from ..data.tokenize.tokenizer_files import is_hub_name
 from ..errors import InputError
 from ..model.storage.checkpoint import Checkpoint, run_of
-from ..model.storage.loading import StoredModel, open_model
+from ..model.storage.loading import StoredModel, open_model, peek_at_model
 from ..model.storage.tokenizer import tokenizer_of
 from ..settings import require
 from .config import TrainRecipe
@@ -34,7 +34,7 @@ def open_dataset(
     """`tokenizer` is that of the model that the run starts from. A `resumed` run reads its data as it did before."""
     given = recipe.data, recipe.run.seed, recipe.model.vocab_size
     if not recipe.data.pairs:
-        return Corpus(*given, remote_facts)
+        return Corpus(*given, remote_facts, recipe.model.chunk)
     if resumed is None:
         return Pairs(*given, tokenizer)
     return Pairs(*given, tokenizer, int(resumed.manifest.data.get(ENCODING, 1)))
@@ -43,6 +43,10 @@ def open_dataset(
 def dataset_of(recipe: TrainRecipe) -> DataSet:
     """For looking at a recipe without running it. Pairs are encoded by the model that it starts from."""
     if not (recipe.data.pairs and recipe.train.init_from):
+        parent = recipe.data.mask_documents and recipe.train.init_from
+        if parent and os.path.exists(parent):  # its chunks decide where documents start
+            chunk = peek_at_model(parent, recipe.train.trust_code).config.chunk
+            recipe = replace(recipe, model=replace(recipe.model, chunk=chunk))
         return open_dataset(recipe)
     stored = open_model(recipe.train.init_from, recipe.train.trust_code)
     return open_dataset(replace(recipe, model=stored.config), kept_tokenizer(stored))

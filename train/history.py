@@ -22,7 +22,7 @@ PART_KEYS = ("model.parts.*.digest", "model.parts.*.options.*")
 #: These alter what a run learns or which checkpoints it keeps, so only a key that is typed may change them.
 DELIBERATE_KEYS = (
     *("optim.*", "loss.*", "draft.*", "graft.*", "checkpoint.*"),
-    *("train.steps", "train.skip_batches", "train.precision", *PART_KEYS),
+    *("train.steps", "train.skip_batches", "train.precision", "train.float8", *PART_KEYS),
 )
 
 

@@ -1,5 +1,7 @@
 """What a run minimises: named terms, each a mean over the whole global batch."""
 
+from collections.abc import Callable
+from operator import itemgetter
 from typing import NamedTuple, Protocol
 
 import torch
@@ -7,7 +9,10 @@ from torch import Tensor, nn
 
 from ..kernels.cross_entropy import IGNORE
 from ..model.config import ModelConfig
+from ..model.context_parallel import Piece, RowPieces
+from ..model.documents import PackedRows, sent
 from ..model.losses import Labels
+from ..model.sequence import WholeRows
 from ..model.user_code import class_of
 from .config import LossConfig
 
@@ -15,16 +20,28 @@ from .config import LossConfig
 class Sequences(NamedTuple):
     tokens: Tensor
     labels: Labels
+    #: For rows of several documents, `labels.real` as it stays on the host.
+    packing: Tensor | None = None
+    #: The part of each row that this rank works on, if not all. Tokens and labels are whole either way.
+    piece: Piece | None = None
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Sequences":
+        """On the host, with another choice of rows or columns."""
+        tokens, labels = function(self.tokens), Labels(*map(function, self.labels))
+        return Sequences(tokens, labels, None if self.packing is None else labels.real, self.piece)
 
     def split(self, rows: int) -> list["Sequences"]:
-        parts = zip(*(each.split(rows) for each in (self.tokens, *self.labels)), strict=True)
-        return [Sequences(tokens, Labels(*labels)) for tokens, *labels in parts]
+        return [self.mapped(itemgetter(slice(start, start + rows))) for start in range(0, len(self.tokens), rows)]
 
     def to(self, device: torch.device) -> "Sequences":
-        if device.type == "cpu":
-            return self
-        tokens, *labels = (each.pin_memory().to(device, non_blocking=True) for each in (self.tokens, *self.labels))
-        return Sequences(tokens, Labels(*labels))
+        tokens, *labels = (sent(each, device) for each in (self.tokens, *self.labels))
+        return self._replace(tokens=tokens, labels=Labels(*labels))
+
+    def rows(self) -> WholeRows:
+        """Their description for the forward pass."""
+        device, length = self.tokens.device, self.tokens.shape[1]
+        rows = WholeRows(length, device) if self.packing is None else PackedRows(self.packing, device)
+        return rows if self.piece is None else RowPieces(rows, self.piece)
 
 
 class Measured(NamedTuple):
@@ -67,7 +84,7 @@ class LanguageModelling:
         return torch.stack([masks[per].sum() for per in kinds]).double().tolist()
 
     def __call__(self, model: nn.Module, batch: Sequences, counts: list[float]) -> Measured:
-        losses = model(batch.tokens, batch.labels, self.z_weight)
+        losses = model(batch.tokens, batch.labels, self.z_weight, batch.rows())
         loss = losses.head / counts[0]
         terms = [losses.ntp.sum() / counts[0], losses.z.sum() / counts[0]]
         for (name, (weight, _)), count in zip(self.terms.items(), counts[2:], strict=True):

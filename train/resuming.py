@@ -20,6 +20,9 @@ def resumed_recipe(recipe: TrainRecipe, stored: Checkpoint) -> TrainRecipe:
     model, train = recipe.model, recipe.train
     if train.init_from:
         model = recipe.with_stated_keys(stored.config)
+    if model.yarn and stored.config.yarn:
+        length = model.yarn.concept_length or stored.config.yarn.concept_length  # a run's own recipe may lack the key
+        model = replace(model, yarn=replace(model.yarn, concept_length=length))
     if train.init_with == "progress" and train.data_offset is None:
         train = replace(train, data_offset=stored.manifest.recipe["train"].get("data_offset"))
     return replace(recipe, model=replace(model, vocab_size=model.vocab_size or stored.config.vocab_size), train=train)

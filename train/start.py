@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..model.parameters import InitialWeights
 from ..model.storage.checkpoint import Checkpoint
 from ..model.storage.loading import StoredModel, context_length, open_model
-from ..model.storage.manifest import Cost, History
+from ..model.storage.manifest import Cost, History, Masked
 from ..model.user_code import trust
 from ..model.weights import Weights
 from ..settings import require
@@ -43,6 +43,7 @@ class Start:
     #: The run's own checkpoint, and newer ones that are damaged.
     resumed: Checkpoint | None = None
     damaged: list[Path] = field(default_factory=list)
+    masked: Masked | None = None
 
 
 def refuse_branch_in_place(recipe: TrainRecipe) -> None:
@@ -69,6 +70,8 @@ def find_start(recipe: TrainRecipe, folder: RunFolder, ranks: Ranks, say: Say) -
 
 
 def _with_dataset(recipe: TrainRecipe, ranks: Ranks, opening: Callable[[], DataSet]) -> tuple[TrainRecipe, DataSet]:
+    with ranks.together():
+        recipe.check_ranks(ranks.world)
     dataset = ranks.from_leader(opening)
     recipe = replace(recipe, model=replace(recipe.model, vocab_size=dataset.vocab_size))
     with ranks.together():
@@ -122,7 +125,8 @@ def _resume(recipe: TrainRecipe, stored: Checkpoint, folder: RunFolder, ranks: R
     task = task_class(recipe)(recipe)
     task.resume(stored, tokenizer, ranks, say)
     counts = stored.step, _tokens_so_far(stored, dataset), stored.manifest.seconds
-    return Start(recipe, task, dataset, tokenizer, stored, continued(stored, recipe), *counts, stored, stored)
+    start = Start(recipe, task, dataset, tokenizer, stored, continued(stored, recipe), *counts, stored, stored)
+    return replace(start, masked=stored.manifest.masked)
 
 
 def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
@@ -150,12 +154,20 @@ def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
             say("It reads the same data in the same order as that run did, again. To go on, train.init_with=progress.")
         if changed := ranks.from_leader(lambda: resplit_folder(parent, training_places(recipe.data))):
             say(f"{changed} was tokenized again since that run read it, so its held-out text may not be new to it.")
+    _say_if_too_long(recipe, context_length(parent), say)
     context = history_of(parent).context if isinstance(parent, Checkpoint) else context_length(parent)
     context *= recipe.model.has_concepts == parent.config.has_concepts  # new concepts know only this run's length
     identity = parent.manifest.sha256 if isinstance(parent, Checkpoint) else inherited.since_digest
     start.history = replace(start.history, parent=identity, context=context)
     start.task.branch(parent, tokenizer, ranks, say)
     return start
+
+
+def _say_if_too_long(recipe: TrainRecipe, trained: int, say: Say) -> None:
+    yarn, length = recipe.model.yarn, recipe.data.seq_len
+    if length > max(trained, yarn.factor * yarn.original_length if yarn else 0):
+        factor = length / (yarn.original_length if yarn else trained)
+        say(f"That model knows {trained:,} positions, not {length:,}. model.yarn.factor={factor:g} stretches them.")
 
 
 def _check_parent(recipe: TrainRecipe, parent: StoredModel) -> None:
@@ -188,6 +200,10 @@ def _go_on_from(parent: Checkpoint, start: Start) -> None:
         offset = read - recipe.batch_number(parent.step) * recipe.train.batch_size
         recipe.train = replace(recipe.train, data_offset=offset or None)
     start.step, start.tokens = parent.step, _tokens_so_far(parent, start.dataset)
-    start.seconds = parent.manifest.seconds
+    # The parent's own cost already lacks what its masks spared.
+    start.seconds, start.masked = (
+        parent.manifest.seconds,
+        parent.manifest.masked and replace(parent.manifest.masked, spared=0),
+    )
     inherited = cost_of(parent).plus(-start.tokens, start.task.flops_per_token, -start.seconds)
     start.history = replace(continued(parent, recipe, ("model.*", "train.batch_size")), inherited=inherited)

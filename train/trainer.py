@@ -21,15 +21,17 @@ from ..model.cost import flops_per_token
 from ..model.storage.checkpoint import OPTIMIZER, WEIGHTS
 from ..model.storage.manifest import Manifest
 from ..model.user_code import code_files
-from .causality import refuse_looking_ahead
+from .causality import refuse_looking_ahead, refuse_mixing_positions
 from .checkpoint import Checkpointer, set_aside
 from .config import described, is_due
+from .distributed.float8 import use_float8
 from .distributed.hardware import describe_job, keep_freed_memory, peak_flops
 from .distributed.ranks import Ranks
 from .distributed.sharding import compute_dtype, fill_shards, prepare
 from .distributed.tuning import settle
 from .folder import FORMAT_VERSION, RunFolder
-from .micro_batches import Split, accumulate_gradients, micro_batch_rows, split, trimmed
+from .masking import MaskTally
+from .micro_batches import Split, accumulate_gradients, micro_batch_rows, packed, split, trimmed
 from .monitoring.reporting import say
 from .monitoring.validation import Validator
 from .optim.optimizer import Optimizer
@@ -38,7 +40,7 @@ from .start import Start
 from .tasks.task import Measurement
 
 
-def kernel_sizes(model: ModelConfig) -> Sizes:
+def kernel_sizes(model: ModelConfig, packed: bool = False) -> Sizes:
     """The run's own widths, on a short sequence that ends in the middle of a chunk."""
     segments = model.segments if model.has_concepts else 1
     length = 67 * model.chunk + 1
@@ -53,6 +55,7 @@ def kernel_sizes(model: ModelConfig) -> Sizes:
         min(model.vocab, 20_011),
         model.head_size,
         model.heads // model.key_value_heads,
+        packed,
     )
 
 
@@ -60,19 +63,24 @@ class Trainer:
     def __init__(self, start: Start, folder: RunFolder, ranks: Ranks) -> None:
         self.recipe, self.task, self.dataset, self.ranks = start.recipe, start.task, start.dataset, ranks
         self.step, self.tokens, self.seconds = start.step, start.tokens, start.seconds
-        self.saved_step, self.logged = self.step, (self.tokens, self.seconds)
+        self.masks = MaskTally(self.recipe, self.dataset, start.masked)
+        self.saved_step, self.logged = self.step, (self.tokens, self.masks.spared, self.seconds)
         self.history = start.history.on(describe_job(ranks.device, ranks.world))
         recipe, task = self.recipe, self.task
         self.config = config = settle(recipe, ranks, start.resumed.manifest if start.resumed else None)
         self.dtype = compute_dtype(config, ranks.device)
+        ranks.share_rows(config.context_parallel)
         if ranks.device.type == "cpu":
             keep_freed_memory()
         elif config.kernels == "auto":
             with ranks.together():
-                check_kernels(kernel_sizes(recipe.model), ranks.device, self.dtype)
+                check_kernels(kernel_sizes(recipe.model, recipe.data.mask_documents), ranks.device, self.dtype)
 
         self.model: Any = task.model
         self.objective = task.objective
+        with ranks.together():
+            if config.float8:
+                use_float8(self.model, ranks.device)
         prepare(self.model, ranks, config)
         self.optimizer = Optimizer(self.model, recipe.optim, ranks, self.dtype)
         with ranks.together():
@@ -92,8 +100,12 @@ class Trainer:
         self.checkpoints = Checkpointer(folder, recipe.checkpoint, ranks, files | code_files(recipe.model))
         if recipe.model.without_added_losses().parts and not task.freezes:
             refuse_looking_ahead(self.model, recipe.model, self.dtype, ranks)
+        if "block" in recipe.model.parts and (recipe.data.mask_documents or ranks.piece) and not recipe.draft.layers:
+            refuse_mixing_positions(self.model, recipe, self.dtype, ranks)
 
-        validator_of = partial(Validator, objective=self.objective, config=config, ranks=ranks)
+        validator_of = partial(
+            Validator, objective=self.objective, config=config, ranks=ranks, chunk=recipe.model.chunk
+        )
         self.held_out = validator_of(self.dataset)
         task.begin(self.held_out, validator_of, say if ranks.is_leader else lambda _: None)
         self.peak_flops = ranks.total(peak_flops(ranks.device, self.dtype))[0]
@@ -122,10 +134,13 @@ class Trainer:
         )
         layout = f"{ranks.replicas} x {ranks.shards}" if ranks.replicas > 1 else str(ranks.world)
         micro_batches, rows = micro_batch_rows(self.config, ranks.world)
+        pieces = f", each sequence on {ranks.piece.degree} ranks" if ranks.piece else ""
+        emulated = " (emulated)" * (ranks.device.type == "cpu")
+        precision = str(self.dtype).removeprefix("torch.") + f" with float8{emulated}" * self.config.float8
         say(
             f"{recipe.run.name}: {size}; {'FSDP2' if isinstance(self.model, FSDPModule) else 'unsharded'} on {layout} "
-            f"{ranks.device.type} rank(s) in {str(self.dtype).removeprefix('torch.')}; "
-            f"{micro_batches} micro-batch(es) of {rows}; {self._backends()}"
+            f"{ranks.device.type} rank(s) in {precision}; "
+            f"{micro_batches} micro-batch(es) of {rows}{pieces}; {self._backends()}"
         )
         for line in self.dataset.summary(recipe.data_position(recipe.train.steps) + recipe.train.batch_size):
             say(line)
@@ -147,11 +162,20 @@ class Trainer:
         model, device = self.recipe.model, self.ranks.device
         windowed = model.window is not None and model.window < self.recipe.data.seq_len - 1
         routes = "" if model.routes == "none" else f"routes by {route_backend(device, self.dtype).NAME}; "
-        return f"{routes}attention by {attention_backend(device, self.dtype, model.head_size, windowed)}"
+        backend = attention_backend(device, self.dtype, model.head_size, windowed, self.recipe.data.mask_documents)
+        return f"{routes}attention by {backend}"
 
     def own_part(self, batch: Batch) -> Split:
-        parts = split(batch.longest_first(), *micro_batch_rows(self.config, self.ranks.world), self.objective)
-        return trimmed(parts, 2 * self.recipe.model.chunk) if batch.is_padded else parts
+        recipe, ranks, chunk = self.recipe, self.ranks, self.recipe.model.chunk
+        parts = split(
+            batch.longest_first(), *micro_batch_rows(self.config, ranks.world), self.objective, ranks.piece, chunk
+        )
+        micro_batches = parts.micro_batches
+        if batch.is_padded:
+            micro_batches = [trimmed(each, chunk) for each in micro_batches]
+        if batch.is_padded and recipe.data.mask_documents and self.task.packs_pairs:
+            micro_batches = [packed(each, chunk, self.config.compiles_on(ranks.device.type)) for each in micro_batches]
+        return Split(micro_batches, parts.counts, self.masks.counts(batch if ranks.counts_rows else None))
 
     def train_on(self, parts: Split, before_last: Callable[[], None]) -> dict[str, Tensor]:
         """Takes the next step. Its measurements stay on the device, and nothing here waits for them."""
@@ -159,6 +183,7 @@ class Trainer:
         if self.recipe.model.parts:  # so that what they draw is the same after a resume
             torch.manual_seed(int(digest([self.recipe.run.seed, self.step, self.ranks.rank]), 16))
         self.tokens += self.dataset.tokens_in(self.recipe.data_position(self.step), self.config.batch_size)
+        self.tokens -= self.masks.add(parts.masked)
         loss, terms = accumulate_gradients(self.model, self.objective, parts, self.config, self.ranks, before_last)
         factor = lr_factor(self.recipe, self.step, self.history.rewarm)
         norm = self.optimizer.step(factor, loss, self.task.lr_multipliers(self.step))
@@ -166,22 +191,32 @@ class Trainer:
         named = {f"loss/{name}": term for name, term in zip(self.objective.names, terms, strict=True)}
         return {"loss/total": loss, **named, "grad_norm": norm, "skipped_steps": self.optimizer.guard.skipped}
 
+    @property
+    def flops_per_token(self) -> float:
+        """The mean of the run so far."""
+        return self.task.flops_per_token * (1 - self.masks.spared / max(self.tokens, 1))
+
     def progress(self) -> dict[str, Any]:
         """The speed is that since the last call."""
-        recipe, (tokens, seconds) = self.recipe, self.logged
-        self.logged = self.tokens, self.seconds
-        tokens_per_s = (self.tokens - tokens) / (self.seconds - seconds)
+        recipe, before = self.recipe, self.logged
+        self.logged = self.tokens, self.masks.spared, self.seconds
+        tokens, spared, seconds = (now - then for now, then in zip(self.logged, before, strict=True))
         row = {
             "step": self.step,
             "tokens": self.tokens,
             "lr": recipe.optim.lr * lr_factor(recipe, self.step, self.history.rewarm),
-            "tokens_per_s": tokens_per_s,
-            "mfu": tokens_per_s * self.task.flops_per_token / self.peak_flops,
+            "tokens_per_s": tokens / seconds,
+            "mfu": (tokens - spared) / seconds * self.task.flops_per_token / self.peak_flops,
             "seconds": self.seconds,
         }
         if len(self.dataset.source_names) > 1:
             read = self.dataset.tokens_by_source(recipe.data_position(self.step) + recipe.train.batch_size)
-            row |= {f"tokens/{name}": tokens for name, tokens in read.items()}
+            row |= {f"tokens/{name}": count - self.masks.displaced(name) for name, count in read.items()}
+        if self.masks.so_far is not None:
+            row |= {
+                "displaced_tokens": sum(self.masks.so_far.displaced.values()),
+                "flops_per_token": self.flops_per_token,
+            }
         if self.ranks.device.type == "cuda":
             row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         return row
@@ -206,7 +241,8 @@ class Trainer:
             tokenizer=self.tokenizer_name,
             precision={self.ranks.device.type: self.config.precision},
             tokens=self.tokens,
-            flops_per_token=self.task.flops_per_token,
+            flops_per_token=self.flops_per_token,
+            masked=self.masks.so_far,
             held_out=self.held_out.identity,
             history=self.history,
         )

@@ -73,7 +73,7 @@ def shared_codes(
     held_out = []
     if not texts:
         batch = dataset_of_run(stored, "give some with --text").held_out(0, 1)
-        held_out = [row[:end] for row, (_, end) in zip(batch.tokens.tolist(), batch.spans, strict=True)]
+        held_out = [tokens.tolist() for _, tokens, _ in batch.documents()]
     loaded = TextModel.load(stored.path, tokenizer=tokenizer)
     found = _find_codes(loaded, _text_windows(texts, loaded, query.tokens) if texts else held_out, query)
     require(found, f"there is no span of {config.chunk} tokens to look at; give more text with --text")

@@ -1,7 +1,7 @@
 """Shards, text or a run's held-out set, cut into the windows that a model's loss is measured on."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -88,13 +88,14 @@ def shard_passages(
 def held_out_passages(
     stored: StoredModel, tokenizer: Tokenizer | None, limit: int | None
 ) -> dict[str, Iterator[Passage]]:
-    """The windows or pairs that the model's run validated on, by source."""
+    """The windows or pairs that the model's run validated on, by source. Under masks, each document stands alone."""
     dataset = dataset_of_run(stored, "give --shards, --text, --suite or --task")
     batch, names = dataset.held_out(0, 1), dataset.held_out_names
-    rows: dict[str, list[Row]] = {}
-    for tokens, source, (first, end) in zip(batch.tokens, batch.sources, batch.spans.tolist(), strict=True):
-        rows.setdefault("held out" + f": {names[source]}" * (len(names) > 1), []).append((tokens[:end], first))
-    return {name: _windows(each[:limit], tokenizer) for name, each in rows.items()}
+    rows: dict[str, dict[int, list[Row]]] = {}
+    for row, tokens, first in batch.documents():
+        name = "held out" + f": {names[batch.sources[row]]}" * (len(names) > 1)
+        rows.setdefault(name, {}).setdefault(row, []).extend([(tokens, first)] * (first < len(tokens)))
+    return {name: _windows(chain(*islice(each.values(), limit)), tokenizer) for name, each in rows.items()}
 
 
 def text_passages(

@@ -21,6 +21,8 @@ from .worker_pool import WorkerPool
 PROBE_PASSAGES, PROBE_TOKENS = 256, 1 << 19
 #: Passages are sorted by length within this many batches.
 SORTED_BATCHES = 16
+#: The loss by position is given for up to this many earlier tokens, and then for each doubling of them.
+FIRST_SPAN, SPANS = 16, 24
 
 
 def _sequences(passages: Sequence[Passage]) -> Sequences:
@@ -31,14 +33,17 @@ def _sequences(passages: Sequence[Passage]) -> Sequences:
     return Sequences(tokens, Labels.of(tokens, places < ends, places >= firsts))
 
 
-def _sums(passages: list[Passage], model: LanguageModel) -> list[tuple[int, float, int, float, float]]:
-    """For each passage: its unit, its loss and tokens, and the loss and bytes of its text."""
-    losses = model(*_sequences(passages).to(model.head.weight.device)).ntp.cpu().double().numpy()
+def _sums(passages: list[Passage], model: LanguageModel) -> list[list[float]]:
+    """For each passage: its unit, its loss and tokens, the loss and bytes of its text, and the first two by span."""
+    losses = model(*_sequences(passages).to(model.head.weight.device)[:2]).ntp.cpu().double().numpy()
     found = []
     for each, row in zip(passages, losses, strict=True):
         row = row[each.first - 1 : len(each.tokens) - 1]
         of_text = row if each.textless is None else row[~each.textless]
-        found.append((each.unit, row.sum(), len(row), of_text.sum(), math.nan if each.bytes is None else each.bytes))
+        spans = np.searchsorted(FIRST_SPAN << np.arange(SPANS - 1), np.arange(each.first, len(each.tokens)))
+        by_span = *np.bincount(spans, row, SPANS), *np.bincount(spans, None, SPANS)
+        size = math.nan if each.bytes is None else each.bytes
+        found.append([each.unit, row.sum(), len(row), of_text.sum(), size, *by_span])
     return found
 
 
@@ -97,7 +102,7 @@ def measure(
     require(sums, f"{name} holds nothing to predict")
     units, *columns = np.concatenate(sums).T
     _, units = np.unique(units, return_inverse=True)
-    nats, tokens, text_nats, text_bytes = (np.bincount(units, column) for column in columns)
+    nats, tokens, text_nats, text_bytes, *by_span = (np.bincount(units, column) for column in columns)
     loss, loss_error = _ratio(nats, tokens)
     require(math.isfinite(loss), f"the loss on {name} is not finite: the model's training diverged")
     bits, bits_error = _ratio(text_nats / math.log(2), text_bytes)
@@ -109,4 +114,10 @@ def measure(
     figures = {"loss": loss, "loss_stderr": loss_error, "perplexity": math.exp(loss) if loss < 700 else math.nan}
     figures |= {"bits_per_byte": bits, "bits_per_byte_stderr": bits_error}
     counts = {"tokens": int(tokens.sum()), "bytes": int(np.nan_to_num(text_bytes.sum())) or None}
-    return {**counts, **finite(figures), "probes": finite(probes)}
+    by_position = [
+        {"from": (FIRST_SPAN << span) // 2 + 1 if span else 1, "to": FIRST_SPAN << span, "tokens": int(seen.sum())}
+        | finite(dict(zip(("loss", "loss_stderr"), _ratio(total[seen > 0], seen[seen > 0]), strict=True)))
+        for span, (total, seen) in enumerate(zip(by_span[:SPANS], by_span[SPANS:], strict=True))
+        if seen.any()
+    ]
+    return {**counts, **finite(figures), "by_position": by_position, "probes": finite(probes)}

@@ -21,6 +21,23 @@ def _losses(losses: Results) -> Table:
     return Table("Loss", ["data", "tokens", "loss", "perplexity", "bits per byte"], rows)
 
 
+def _by_position(losses: Results) -> Table:
+    spans = {
+        name: {(each["from"], each["to"]): each for each in found.get("by_position", [])}
+        for name, found in losses.items()
+    }
+
+    def cell(found: Results | None) -> str:
+        return number(found["loss"], ".4f", found["loss_stderr"]) if found else NOTHING
+
+    rows = [
+        [f"{span[0]:,} to {span[1]:,}", *(cell(each.get(span)) for each in spans.values())]
+        for span in sorted(set().union(*spans.values()))
+    ]
+    caption = "The loss goes on falling for as long as the model gains from more context."
+    return Table("Loss by position", ["earlier tokens", *spans], rows, caption)
+
+
 def _probes(losses: Results) -> Table:
     def row(name: str, found: Results) -> list[str]:
         probe = {key.removeprefix("probe/"): value for key, value in found.items()}
@@ -64,5 +81,6 @@ def _benchmarks(results: Results) -> Table:
 
 def evaluation_tables(results: Results) -> list[Table]:
     """A figure after ± is a standard error."""
-    tables = _losses(results["losses"]), _probes(results["losses"]), _benchmarks(results)
+    losses = results["losses"]
+    tables = _losses(losses), _by_position(losses), _probes(losses), _benchmarks(results)
     return [table for table in tables if table.rows]

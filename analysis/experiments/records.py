@@ -32,6 +32,7 @@ _NAMING = ("run.name", "run.dir", "run.seed")
 #: These may change a run's speed, but not what it computes.
 _INCIDENTAL = (
     *("launch.", "log.", "checkpoint.", "train.stop_at", "train.timeout_minutes", "train.micro_batch_size"),
+    "train.context_parallel",
     *("train.kernels", "train.compile", "train.recompute", "train.shard_size", "train.reshard", "train.trust_code"),
 )
 _DATA_PLACES = (
@@ -89,10 +90,14 @@ class Run:
         """From the rows that have the key; NaN where it was not finite."""
         return np.array([row[key] for row in self.rows if key in row], dtype=float)
 
+    def flops_per_token(self, row: dict[str, Any] | None = None) -> float:
+        """Up to this row, or to the last. Under document masks it depends on the text."""
+        return (row or next(reversed(self.rows), {})).get("flops_per_token", self.about["flops_per_token"])
+
     def spent(self, cost: str, key: str = LOSS) -> np.ndarray:
         """All that its weights had cost at each row that has the key, with what they inherited."""
-        rows, flops = [row for row in self.rows if key in row], self.about["flops_per_token"]
-        costs = (self.history.inherited.plus(row["tokens"], flops, row["seconds"]) for row in rows)
+        rows = (row for row in self.rows if key in row)
+        costs = (self.history.inherited.plus(row["tokens"], self.flops_per_token(row), row["seconds"]) for row in rows)
         return np.array([getattr(each, _FIELDS[cost]) for each in costs], dtype=float)
 
     def unlike(self, other: "Run", cost: str) -> str | None:

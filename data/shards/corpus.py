@@ -10,8 +10,10 @@ import numpy as np
 from ...errors import InputError
 from ..config import DataConfig, is_remote
 from ..dataset import Batch, DataSet, KeptTokenizer, share, short_count
+from ..packing import document_spans, pack_windows
 from ..prefetch import map_ahead
 from ..remote.facts import RemoteFacts
+from ..tokenize.tokenizer import Tokenizer
 from ..tokenize.tokenizer_files import fetched, is_hub_name, refuse_other_tokenizer, with_eos
 from .manifest import digest
 from .sources import Window, open_sources
@@ -26,10 +28,13 @@ BATCHES_AHEAD = 2
 
 
 class Corpus(DataSet):
-    """The windows of a recipe's shards. `known` is the `remote_facts` of an earlier one."""
+    """The windows of a recipe's shards. `known` is the `remote_facts` of an earlier one.
+
+    Under document masks, each document starts at a multiple of `chunk`.
+    """
 
     def __init__(
-        self, config: DataConfig, seed: int, vocab_size: int | None, known: dict[str, Any] | None = None
+        self, config: DataConfig, seed: int, vocab_size: int | None, known: dict[str, Any] | None = None, chunk: int = 1
     ) -> None:
         if config.pairs:
             raise InputError("this needs token shards, and the recipe has data.pairs")
@@ -45,9 +50,36 @@ class Corpus(DataSet):
         self._sources = list(opened.training.values())
         self._set_order(config, seed, {name: source.windows for name, source in opened.training.items()})
         self._remote = any(is_remote(shard.path) for source in self._sources for shard in source.shards)
+        self._packing = (self._end_of_documents(config), chunk) if config.mask_documents else None
 
         held_out = [Window(index, *place) for index, places in enumerate(opened.held_out.values()) for place in places]
-        super().__init__(list(opened.held_out), self.read(held_out))
+        super().__init__(list(opened.held_out), self._packed(self.read(held_out)))
+
+    def _end_of_documents(self, config: DataConfig) -> int:
+        eos_id = config.eos_id
+        if eos_id is None and all(each.last_id == self.eos_id for source in self._sources for each in source.shards):
+            eos_id = self.eos_id
+        elif eos_id is None and self.tokenizer:
+            tokenizer = fetched(self.tokenizer)
+            eos_id = tokenizer.eos_id if (ending := self._ending(tokenizer)) is None else ending
+        elif eos_id is None:
+            eos_id = self.eos_id
+        if eos_id is None:
+            raise InputError("data.mask_documents needs the id that ends a document: set data.eos_id or data.tokenizer")
+        if not 0 <= eos_id < self.vocab_size:
+            raise InputError(f"data.eos_id is {eos_id}, outside the vocabulary of {self.vocab_size:,}")
+        return eos_id
+
+    def _ending(self, tokenizer: Tokenizer) -> int | None:
+        """Shards made elsewhere record no EOS, but they end in it."""
+        endings = {shard.last_id for source in self._sources for shard in source.shards}
+        return endings.pop() if len(endings) == 1 and endings <= tokenizer.special_ids else self.eos_id
+
+    def _packed(self, batch: Batch) -> Batch:
+        if self._packing is None:
+            return batch
+        tokens, real = pack_windows(batch.tokens, *self._packing)
+        return Batch(tokens, batch.sources, real=real)
 
     def _content_identity(self) -> dict[str, str]:
         identity, withheld = {}, []
@@ -58,6 +90,8 @@ class Corpus(DataSet):
             ]
         if any(withheld):
             identity["data.held_out"] = f"{sum(withheld)} windows of the training shards, {digest(withheld)}"
+        if self._packing is not None:
+            identity["data.mask_documents"] = "documents end in {}, and start at multiples of {}".format(*self._packing)
         return identity
 
     def summary(self, sequences: int) -> list[str]:
@@ -74,7 +108,13 @@ class Corpus(DataSet):
             f"{short_count(read * self.seq_len):>8}  {read / max(sequences, 1):>6.1%}  {read / size:>8.4g}"
             for name, shards, size, read in entries
         ]
-        return [*lines, f"held out: {len(self._held_out.tokens):,} windows of {self.seq_len:,} tokens"]
+        lines.append(f"held out: {len(self._held_out.tokens):,} windows of {self.seq_len:,} tokens")
+        if self._packing is not None and (real := self._held_out.real) is not None and real.size:
+            lines.append(
+                f"documents end in id {self._packing[0]}: {len(document_spans(real)) / len(real):.1f} a held-out "
+                f"window, whose padding displaces {1 - real.mean():.2%} of the tokens"
+            )
+        return lines
 
     def tokenizer_to_keep(self, of_model: KeptTokenizer) -> KeptTokenizer:
         refuse_other_tokenizer(of_model, self.tokenizer)
@@ -86,9 +126,7 @@ class Corpus(DataSet):
             tokenizer = tokenizer.extended_by(fetched(self.tokenizer))
         if named := self._named_tokenizer:
             tokenizer = tokenizer.extended_by(fetched(named), takes_template=True)
-        # Shards made elsewhere record no EOS, but they end in it.
-        endings = {shard.last_id for source in self._sources for shard in source.shards}
-        eos_id = endings.pop() if len(endings) == 1 and endings <= tokenizer.special_ids else self.eos_id
+        eos_id = self._ending(tokenizer)
         if eos_id is None or (of_model and tokenizer.eos_id is not None):
             return tokenizer.stopping_at([eos_id])
         return with_eos(tokenizer, eos_id)
@@ -122,7 +160,7 @@ class Corpus(DataSet):
 
         with closing(map_ahead(read_at, reads, threads, BATCHES_AHEAD * len(pieces), 2 * threads)) as parts:
             while True:
-                yield self._join(islice(parts, len(pieces)))
+                yield self._packed(self._join(islice(parts, len(pieces))))
 
     def _read_in_turn(self, windows: Sequence[Window]) -> Batch:
         tokens = np.empty((len(windows), self.seq_len), np.int64)

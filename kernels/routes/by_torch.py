@@ -92,7 +92,7 @@ def route_gather(grads: list[Tensor], weights: Tensor, scales: Tensor, rate: int
     rows = out.shape[2]
     for result, source_weights in zip(out, weights.unbind(3), strict=True):
         # Moved back to its chunk, which may lack readers at the end of the sequence.
-        by_position = F.pad(_weighted_sum(scaled, source_weights), (0, 0, 1 - rate, rate - 1))
+        by_position = F.pad(_weighted_sum(scaled, source_weights), (0, 0, 0, rate - 1))[:, rate - 1 :]
         result.copy_(by_position[:, : rows * rate].unflatten(1, (rows, rate)).sum(2))
 
 

@@ -1,6 +1,6 @@
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
@@ -41,7 +41,7 @@ def plan(
         loaded.model = architecture or loaded.model
     if loaded.model.vocab_size is None:
         try:
-            loaded.model.vocab_size = Corpus(loaded.data, loaded.run.seed, None).vocab_size
+            loaded.model.vocab_size = Corpus(replace(loaded.data, mask_documents=False), 0, None).vocab_size
         except InputError:
             loaded.model.vocab_size = ASSUMED_VOCAB_SIZE
             print(f"No shards give model.vocab_size yet, so this is for {ASSUMED_VOCAB_SIZE:,}.", file=sys.stderr)
@@ -57,11 +57,12 @@ def plan(
         entries = {title: sum(parts.values())} | {f"  {name}": size for name, size in parts.items() if size}
         return [(name, f"{size / GIB:,.2f} GiB") for name, size in entries.items()]
 
+    pieces = f" / {degree}" if (degree := loaded.train.context_parallel) > 1 else ""
     lines = [
         ("parameters", f"{found.parameters:,}"),
         ("FLOPs a token", f"{found.flops_per_token:.4g}"),
         ("tokens", short_count(found.tokens)),
-        ("micro-batches a step", f"{found.micro_batches} of {found.micro_batch_size} x {loaded.data.seq_len}"),
+        ("micro-batches a step", f"{found.micro_batches} of {found.micro_batch_size} x {loaded.data.seq_len}{pieces}"),
         *sizes("memory a GPU", found.memory),
         *sizes("communication a GPU and step", found.communication),
         ("the host's work a step", f"{found.host_seconds:.2g} s"),

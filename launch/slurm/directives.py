@@ -43,6 +43,13 @@ def _check(recipe: Recipe) -> None:
         world % min(shard_size or world, world) == 0,
         f"train.shard_size ({shard_size}) must divide the job's {world} ranks",
     )
+    if recipe.train.context_parallel > 1:
+        from ...train.tasks import architecture_from_parent
+
+        model = architecture_from_parent(recipe)
+        # A parent that is not at hand may have any number of heads.
+        unknown = replace(recipe.model, heads=world) if recipe.train.init_from else recipe.model
+        replace(recipe, model=model or unknown).check_ranks(world)
 
 
 def _gpus(launch: LaunchConfig) -> Options:

@@ -58,7 +58,9 @@ def _try_collectives(ranks: Ranks) -> float:
 def try_devices(recipe: Recipe) -> None:
     with join_ranks(recipe.train.shard_size, recipe.train.timeout_minutes) as ranks:
         # The data has not been opened yet, so the vocabulary may be unknown.
-        sizes = kernel_sizes(replace(recipe.model, vocab_size=recipe.model.vocab_size or 1009))
+        sizes = kernel_sizes(
+            replace(recipe.model, vocab_size=recipe.model.vocab_size or 1009), recipe.data.mask_documents
+        )
         with ranks.together():
             try:
                 with using_kernels(recipe.train.kernels):

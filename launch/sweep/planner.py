@@ -161,7 +161,8 @@ class Planner:
 
     def shards(self, recipe: Recipe) -> Shards:
         """Opens each recipe's shards once, which also finds bad ones before any job starts."""
-        key = repr((recipe.data, recipe.model.vocab_size, recipe.data.pairs and recipe.train.init_from))
+        parent = (recipe.data.pairs or recipe.data.mask_documents) and recipe.train.init_from
+        key = repr((recipe.data, recipe.model.vocab_size, parent, recipe.data.mask_documents and recipe.model.chunk))
         if key not in self._shards:
             corpus = dataset_of(replace(recipe, run=replace(recipe.run, seed=0)))
             self._shards[key] = Shards(corpus.vocab_size, corpus.identity(), corpus.held_out_identity())

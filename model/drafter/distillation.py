@@ -14,6 +14,7 @@ from ..config import ModelConfig
 from ..losses import Labels
 from ..network import Head, LanguageModel
 from ..parameters import declarations
+from ..sequence import WholeRows
 from ..stack import Taps
 from .config import DraftConfig
 from .network import Drafter
@@ -43,13 +44,13 @@ def choose_blocks(tokens: Tensor, labels: Labels, draft: DraftConfig, seed: int)
     salts = _scrambled(_scrambled(positions) + seed % 2**32)
     keys = (_scrambled(tokens + salts) * labels.real).sum(1, keepdim=True)
     counted = labels.targets != IGNORE
-    # An anchor always follows a prompt, so none is at 0.
-    lots = _scrambled(keys + salts).masked_fill(~counted, -1)[:, 1:]
+    # An anchor always follows a prompt, so none starts its document.
+    lots = _scrambled(keys + salts)[:, 1:].masked_fill(~(counted[:, 1:] & labels.real[:, :-1]), -1)
     drawn, before = lots.topk(min(draft.anchors, length - 1))
     slots = torch.arange(draft.block, device=tokens.device)
     places = (before[..., None] + 1 + slots).clamp(max=length - 1)  # the last position has no target
     has_target = counted.gather(1, places.flatten(1)).view(places.shape) & (drawn >= 0)[..., None]
-    return Blocks(before + 1, places, has_target * torch.exp(-slots / draft.slot_decay))
+    return Blocks(before + 1, places, has_target.cumprod(2) * torch.exp(-slots / draft.slot_decay))
 
 
 def _attend(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, _: int | None) -> Tensor:
@@ -57,16 +58,18 @@ def _attend(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, _: int | No
 
 
 class AllBlocks:
-    """A slot sees the context below its anchor, and all of its own block."""
+    """A slot sees its document's context below its anchor, and all of its own block."""
 
     is_few = False
 
-    def __init__(self, anchors: Tensor, length: int, block: int, dtype: torch.dtype) -> None:
-        batch, count = anchors.shape
+    def __init__(self, anchors: Tensor, positions: Tensor, block: int, dtype: torch.dtype) -> None:
+        """`positions` [B, T] count from the start of each document."""
+        (batch, length), count, own = positions.shape, anchors.shape[1], positions.gather(1, anchors)
         context, slots = (torch.arange(size, device=anchors.device) for size in (length, count * block))
         owners = slots // block
-        self.positions = torch.cat([context.expand(batch, -1), anchors[:, owners] + slots % block], 1)
-        seen = torch.cat([context < anchors[..., None], (slots[:count, None] == owners).expand(batch, -1, -1)], 2)
+        self.positions = torch.cat([positions, own[:, owners] + slots % block], 1)
+        below = (context < anchors[..., None]) & (context >= (anchors - own)[..., None])
+        seen = torch.cat([below, (slots[:count, None] == owners).expand(batch, -1, -1)], 2)
         # As numbers, so that all layers share it: each would convert a boolean mask, and keep its own copy.
         self.mask = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)[:, None, owners]
 
@@ -130,20 +133,22 @@ class DraftTraining(LanguageModel):
         self.head = DistillingHead(config, self.embed).requires_grad_(False)
         declarations(self)
 
-    def slots(self, tokens: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def slots(self, tokens: Tensor, anchors: Tensor, rows: WholeRows | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """The slots' final states [B, N, block, D], and the target's embeddings and final states [B, T, D]."""
-        taps = Taps(self.drafter.tapped)
+        taps, rows = Taps(self.drafter.tapped), rows or WholeRows(tokens.shape[1], tokens.device)
         with torch.no_grad():
             embedded = self.embed(tokens)
-            final, _ = self.hidden(embedded, taps)
-        view = AllBlocks(anchors, tokens.shape[1], self.drafter.config.block, final.dtype)
+            final, _ = self.hidden(embedded, taps, rows)
+        view = AllBlocks(anchors, rows.positions.expand_as(tokens), self.drafter.config.block, final.dtype)
         forecast = None if taps.forecast is None else _at(taps.forecast, anchors - 1)
         return self.drafter(taps.outputs, _at(embedded, anchors), forecast, view), embedded, final
 
-    def forward(self, tokens: Tensor, labels: Labels, blocks: Blocks) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, tokens: Tensor, labels: Labels, blocks: Blocks, rows: WholeRows | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Each row's weighted sum of the slots' cross-entropy, and of the selector's."""
         draft, weights = self.drafter.config, blocks.weights.flatten()
-        hidden, embedded, final = self.slots(tokens, blocks.anchors)
+        hidden, embedded, final = self.slots(tokens, blocks.anchors, rows)
         hidden, places = hidden.flatten(0, 2), blocks.places.flatten(1)
         teacher = _at(final if draft.labels == "target" else labels.targets.clamp(min=0), places).flatten(0, 1)
         slots = self.head(hidden, teacher, weights, draft.candidates)

@@ -14,8 +14,8 @@ from ...kernels.attention import masked_attention
 from ...settings import require
 from ..block import Attend
 from ..inference import generation
-from ..inference.cache import Tape, positions_from
 from ..inference.generation import GREEDY, Sampling, Stop, StopIds, finite
+from ..inference.tapes import Tape, positions_from
 from ..network import LanguageModel
 from ..stack import Taps
 from .network import Drafter

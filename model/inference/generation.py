@@ -80,8 +80,12 @@ def prefill(model: LanguageModel, prompts: Sequence[Sequence[int]], taps: Taps |
     )
     refuse_uncacheable(model)
     cache, lengths = Cache(len(prompts)), [len(prompt) for prompt in prompts]
-    hidden = model.extend(cache, padded(prompts, model.head.weight.device), lengths, taps)
-    return cache, model.head(hidden[list(range(len(prompts))), [length - 1 for length in lengths]])
+    lasts, start = dict[int, Tensor](), 0
+    for hidden in cache.read(model, padded(prompts, model.head.weight.device), lengths, taps):
+        ending = (row for row, length in enumerate(lengths) if start < length <= start + hidden.shape[1])
+        lasts |= {row: hidden[row, lengths[row] - start - 1].clone() for row in ending}
+        start += hidden.shape[1]
+    return cache, model.head(torch.stack([lasts[row] for row in range(len(prompts))]))
 
 
 class Decoding(Protocol):

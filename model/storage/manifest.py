@@ -95,6 +95,16 @@ class History:
 
 
 @dataclass(frozen=True)
+class Masked:
+    """What document masks have taken from a run's counts."""
+
+    #: The tokens of each source that padding has displaced.
+    displaced: dict[str, int] = field(default_factory=dict)
+    #: The attention that was not computed, in tokens' worth of work.
+    spared: float = 0
+
+
+@dataclass(frozen=True)
 class Manifest:
     step: int
     #: The number of parts that each tensor's rows are split into.
@@ -114,6 +124,7 @@ class Manifest:
     before: BaseLosses | None = None
     #: In a graft, the parameters that a block of the user's has added to the base's layers.
     added_to_base: list[str] = field(default_factory=list)
+    masked: Masked | None = None
     #: These four are None in version 1. `held_out` is the digest of the held-out set.
     tokens: int | None = None
     flops_per_token: float | None = None
@@ -127,7 +138,7 @@ class Manifest:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Manifest":
-        readers: dict[str, Any] = {"base": Base, "before": BaseLosses, "history": History.read}
+        readers: dict[str, Any] = {"base": Base, "before": BaseLosses, "masked": Masked, "history": History.read}
         parts: dict[str, Any] = {key: read(**values[key]) for key, read in readers.items() if values.get(key)}
         return cls(**values | parts)
 

@@ -259,7 +259,11 @@ class ConceptModel(nn.Module):
         super().__init__()
         self.config = config
         self.input_norm = nn.LayerNorm(config.width, config.norm_eps)
-        self.stack = Stack(config, config.concept_layers)
+        own = Settings(**vars(config))
+        if yarn := config.yarn:  # it was first trained on fewer positions than the token stacks
+            length = yarn.get("concept_length", yarn["original_length"]) or yarn["original_length"] / config.chunk
+            own.yarn = yarn | {"original_length": length}
+        self.stack = Stack(own, config.concept_layers)
         reads_encoder = config.routes == "all" and config.encoder_layers > 1
         self.encoder_reads = Reads(config, config.concept_layers, config.encoder_layers - 1) if reads_encoder else None
         self.norm = nn.RMSNorm(config.width, config.norm_eps)

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from itertools import pairwise
 
 import null_gpu
 
@@ -34,8 +33,8 @@ def _triton_variants():
     return sum(len(cache[0]) for kernel in kernels for cache in kernel.device_caches.values())
 
 
-def steps(name, overrides, world, card):
-    """Four steps of a bundled recipe, as the first of `world` ranks. The counts are those of the third."""
+def steps(name, overrides, world, card, count=4):
+    """Steps of a bundled recipe, as the first of `world` ranks. The counts are those of the last but one."""
     import torch
     from train_speed import before_each_step
 
@@ -51,8 +50,9 @@ def steps(name, overrides, world, card):
     trainer.fill_shards = lambda *_: None  # drawing billions of first values takes minutes
     recipe = load_recipe(name, overrides)
     recipe.model = architecture_from_parent(recipe) or recipe.model
-    seen = before_each_step(recipe, 4, null_gpu.counts)
-    start, end = list(pairwise(seen))[2]
+    if recipe.train.init_from and not os.path.exists(recipe.train.init_from):  # a later stage, without its parent
+        recipe.train.init_from, recipe.train.init_with = None, "weights"
+    *_, start, end = before_each_step(recipe, count, null_gpu.counts)
     plan = make_plan(recipe, world, card, 0.45)
     return {
         "step": {key: end[key] - start[key] for key in end},

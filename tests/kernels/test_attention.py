@@ -1,7 +1,9 @@
 import builtins
 import importlib
 import inspect
+import random
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
@@ -10,19 +12,38 @@ from torch.nn.attention import varlen
 
 from ncp.kernels import attention as module
 from ncp.kernels import flash
+from ncp.kernels import varlen as by_document
 from ncp.kernels.attention import attention, attention_backend, attention_definition
 from ncp.kernels.backend import using_kernels
+from ncp.kernels.varlen import Documents
 from ncp.train.distributed.sharding import compile_and_recompute
 
 CPU = torch.device("cpu")
+FLASH_3 = """
+def flash_attn_func(*a, **k): return defined_flash_attn(*a, **k), None
+def flash_attn_varlen_func(*a, **k): return defined_varlen(*a, **k), None
+"""
 FLASH_4 = """
 import torch
 
-def _flash_attn_fwd(q, k, v, causal, window_size_left, window_size_right, return_lse, out, lse):
+def _flash_attn_fwd(
+    q, k, v, causal, window_size_left, window_size_right, return_lse, out, lse,
+    cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None,
+):
     window = (-1, -1) if window_size_left is None else (window_size_left, window_size_right)
-    out.copy_(defined_flash_attn(q, k, v, causal, window))
+    if cu_seqlens_q is None:
+        return out.copy_(defined_flash_attn(q, k, v, causal, window))
+    assert lse.shape == (q.shape[1], len(q))
+    out.copy_(defined_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, window))
 
-def _flash_attn_bwd(q, k, v, out, dout, lse, causal, window_size_left, window_size_right, dq, dk, dv):
+def _flash_attn_bwd(
+    q, k, v, out, dout, lse, causal, window_size_left, window_size_right, dq, dk, dv,
+    cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None,
+):
+    if cu_seqlens_q is not None:
+        for each in zip(*(x[None].split(cu_seqlens_q.diff().tolist(), 1) for x in (q, k, v, out, dout, dq, dk, dv))):
+            _flash_attn_bwd(*each[:5], None, causal, window_size_left, window_size_right, *each[5:])
+        return
     k, v = k.expand_as(q), v.expand_as(q)
     distance = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
     unseen = (distance < 0) | (distance > (q.shape[1] if window_size_left is None else window_size_left))
@@ -35,8 +56,8 @@ def _flash_attn_bwd(q, k, v, out, dout, lse, causal, window_size_left, window_si
 """
 #: The files of each, by path. flash-attn 2.8.3 has a `cute` of its own, which overwrites that of version 4.
 PACKAGES = {
-    "2": {"flash_attn/__init__.py": "flash_attn_func = defined_flash_attn"},
-    "3": {"flash_attn_interface.py": "def flash_attn_func(*a, **k): return defined_flash_attn(*a, **k), None"},
+    "2": {"flash_attn/__init__.py": "flash_attn_func, flash_attn_varlen_func = defined_flash_attn, defined_varlen"},
+    "3": {"flash_attn_interface.py": FLASH_3},
     "4": {"flash_attn/cute/interface.py": FLASH_4, "flash_attn_4-4.0.0.dist-info/METADATA": "Name: flash-attn-4"},
     "2's early cute": {"flash_attn/cute/interface.py": "def _flash_attn_bwd(q, k, v, out, dout, lse, causal): ..."},
     "2's broken cute": {"flash_attn/cute/interface.py": "raise AttributeError('cutlass has no such thing')"},
@@ -66,12 +87,41 @@ def flash_attn_func(query, key, value, causal=False, window_size=(-1, -1)):
     return attention_definition(query, key, value, None if window_size[0] < 0 else window_size[0])
 
 
+def flash_attn_varlen_func(query, key, value, cu_q, cu_k, max_q, max_k, causal=False, window_size=(-1, -1)):
+    assert cu_q.dtype == torch.int32 and torch.equal(cu_q, cu_k) and cu_q.diff().max() <= min(max_q, max_k)
+    documents = zip(*(each[None].split(cu_q.diff().tolist(), 1) for each in (query, key, value)), strict=True)
+    return torch.cat([flash_attn_func(*each, causal, window_size)[0] for each in documents])
+
+
+def assert_documents_stand_alone(length, starts, window, key_heads=None):
+    def alone(*tensors):
+        documents = ([each.flatten(0, 1)[None, start:end] for each in tensors] for start, end in pairwise(starts))
+        return torch.cat([attention_definition(*each, window) for each in documents], 1).view(tensors[0].shape)
+
+    documents, results = Documents.at(torch.tensor(starts, dtype=torch.int32), length), []
+    for function in attention, attention_definition, lambda *arguments: alone(*arguments[:3]):
+        tensors = inputs(length).requires_grad_()
+        out = function(tensors[0], *tensors[1:, :, :, :key_heads], window, documents)
+        results.append([out, torch.autograd.grad(out.sin().sum(), tensors)])
+    torch.testing.assert_close(results[:2], [results[2]] * 2)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_cpu_attends_within_documents(seed, monkeypatch):
+    monkeypatch.setattr(by_document, "BAND_QUERIES", 5)
+    monkeypatch.setattr(by_document, "SHARED_TOKENS", 9)
+    chance = random.Random(seed)
+    starts = sorted({0, 31, 62, *chance.sample(range(62), chance.choice([0, 3, 20]))})
+    assert_documents_stand_alone(31, starts, chance.choice([None, 1, 4, 12]), chance.choice([None, 1]))
+
+
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """Writes packages that stand in for flash-attn's, and pretends that tensors are on a GPU of some generation."""
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(flash, "_modules", {})
     monkeypatch.setattr(builtins, "defined_flash_attn", flash_attn_func, raising=False)
+    monkeypatch.setattr(builtins, "defined_varlen", flash_attn_varlen_func, raising=False)
 
     def write(generation, *versions):
         monkeypatch.setattr(module, "_flash_generation", lambda *_: generation)
@@ -117,6 +167,8 @@ def test_flash_attn_is_called_as_it_documents(version, window, key_heads, instal
         out = function(tensors[0], *tensors[1:, :, :, :key_heads], window)
         results.append([out, torch.autograd.grad(out.sin().sum(), tensors)])
     torch.testing.assert_close(*results)
+    assert attention_backend(CPU, torch.bfloat16, 8, packed=True) == f"flash-attn {version}"
+    assert_documents_stand_alone(9, [0, 1, 7, 9, 18], window, key_heads)
 
 
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])
@@ -144,3 +196,5 @@ def test_without_flash_attn_a_gpu_gets_pytorchs_windowed_kernel(monkeypatch):
     monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
     monkeypatch.setattr(module, "_flash_generation", lambda *_: 9)
     torch.testing.assert_close(attention(*inputs(9), 3), attention_definition(*inputs(9), 3))
+    for window in None, 3:
+        assert_documents_stand_alone(9, [0, 1, 7, 9, 18], window, 1)

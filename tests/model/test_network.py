@@ -13,6 +13,7 @@ from ncp.model.config import YarnConfig
 from ncp.model.cost import flops_per_token, parameter_count
 from ncp.model.losses import concept_losses
 from ncp.model.parameters import InitialWeights
+from ncp.model.sequence import WholeRows
 from ncp.model.storage.ncp_olmo3 import stored_tensors
 from ncp.model.weights import build_empty, parameter_shapes
 
@@ -26,6 +27,19 @@ def test_parameter_counts_are_the_papers():
     assert sum(map(math.prod, quantiser)) == 17_305_600
     plain = [parameter_count(replace(RELEASED, **PLAIN | {"decoder_layers": n})) for n in (32, 34, 40)]
     assert plain == [7_298_011_136, 7_702_794_240, 8_917_143_552]
+
+
+def test_the_concept_stack_is_stretched_from_its_own_length():
+    """Against a token stack, which the next test compares with transformers."""
+    ropes, tokens = {}, random_tokens(1, 48)
+    for name, changes in {"concepts": {"yarn": YarnConfig(8, 1024)}, "tokens": {"yarn": YarnConfig(8, 256)}}.items():
+        model = lively_model(rope_base=100.0, **changes)
+        for stack in model.encoder, model.concepts.stack:
+            hook = lambda _, args, key=(name, stack.of_concepts): ropes.update({key: args[1][0][:, :12]})  # noqa: E731
+            stack.blocks[1].register_forward_pre_hook(hook)
+        model(tokens)
+    torch.testing.assert_close(ropes["concepts", True], ropes["tokens", False])
+    assert not torch.allclose(ropes["concepts", True], ropes["concepts", False])
 
 
 @pytest.mark.parametrize("yarn", [None, YarnConfig(factor=4.0, original_length=16)])
@@ -94,7 +108,10 @@ def test_each_loss_reaches_only_its_parameters(variant):
 def test_the_ncp_target_gets_no_gradient():
     model, tokens = lively_model(), random_tokens(1, 12)
     concepts = model(tokens).concepts
-    (grad,) = torch.autograd.grad(concept_losses(concepts, Labels.of(tokens), 4)["ncp"], concepts.pooled)
+    (grad,) = torch.autograd.grad(
+        concept_losses(concepts, Labels.of(tokens), 4, WholeRows(tokens.shape[1], tokens.device))["ncp"],
+        concepts.pooled,
+    )
     assert grad[:, :-1].any()
     assert not grad[:, -1].any()
 
@@ -123,7 +140,9 @@ def test_multi_token_prediction_sees_the_next_token_and_predicts_the_one_after()
 
     def logits(tokens):
         embedded = model.embed(tokens)
-        return model.head(model.mtp(model.hidden(embedded)[0], embedded))[0]
+        return model.head(
+            model.mtp(model.hidden(embedded)[0], embedded, WholeRows(embedded.shape[1], embedded.device))
+        )[0]
 
     expected = F.cross_entropy(logits(tokens)[:-2], tokens[0, 2:], reduction="sum")
     torch.testing.assert_close(model(tokens, Labels.of(tokens)).sums["mtp"], expected)

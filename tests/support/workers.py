@@ -11,15 +11,17 @@ import torch.distributed as dist
 from runs import small_recipe
 from torch.distributed.tensor import DTensor
 
+from ncp.data.dataset import share
 from ncp.data.shards import sources
 from ncp.model.parameters import InitialWeights
+from ncp.model.user_code import load_parts
 from ncp.model.weights import build_empty
 from ncp.train.config import TrainConfig
 from ncp.train.distributed.node import allow_sockets
 from ncp.train.distributed.ranks import join_ranks
 from ncp.train.distributed.sharding import fill_shards, local, prepare
 from ncp.train.loop import train
-from ncp.train.micro_batches import Split, accumulate_gradients
+from ncp.train.micro_batches import Split, accumulate_gradients, micro_batch_rows, split
 from ncp.train.objective import LanguageModelling
 from ncp.train.optim import muon
 from ncp.train.optim.optimizer import Optimizer
@@ -58,6 +60,18 @@ def gradients(config, state, weights, batches_by_rank, train_config, frozen=()):
         counts = ranks.total(*map(sum, zip(*map(objective.counts, batches), strict=True)))
         loss, _ = accumulate_gradients(model, objective, Split(batches, counts), train_config, ranks)
         return loss, {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+
+
+def gradients_of_batch(config, state, weights, batch, train_config):
+    """The loss's terms and the gradients, with the batch shared out as the trainer does it."""
+    load_parts(config)
+    with join_ranks(train_config.shard_size) as ranks:
+        ranks.share_rows(train_config.context_parallel)
+        model, objective = sharded(config, rows_of(state), ranks, train_config), LanguageModelling(config, weights)
+        own, sizes = batch[share(len(batch.tokens), *ranks.data_share)], micro_batch_rows(train_config, ranks.world)
+        parts = split(own, *sizes, objective, ranks.piece, config.chunk)
+        _, terms = accumulate_gradients(model, objective, parts.among(ranks.total(*parts.counts)), train_config, ranks)
+        return terms, {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
 
 
 def optimise(config, state, optim_config, grads_by_step, shard_size):

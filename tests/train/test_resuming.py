@@ -119,6 +119,18 @@ def test_a_typed_model_key_takes_effect_on_a_branch_and_on_its_resume(shards, fi
     assert (config.rope_base, config.yarn.factor, config.yarn.original_length, config.width) == (1e6, 8, 18, 20)
 
 
+def test_a_bundled_long_recipe_stretches_its_parent_from_that_ones_length(shards, finished, tmp_path):
+    keys = [each for each in overrides(shards, tmp_path / "long") if not each.startswith("model.")]
+    keys += [f"train.init_from={finished}", "data.seq_len=144", "data.eos_id=5", "train.steps=2"]
+    assert "stretches" not in command("train", "ncp-laptop-long", *keys, "train.stop_at=1")
+    command("train", "ncp-laptop-long", *keys)
+    yarn = load_model(tmp_path / "long").config.yarn
+    assert (yarn.factor, yarn.original_length, yarn.concept_length) == (8, 18, None)
+    said = command("train", "ncp-laptop-long", *keys, "model.yarn=null", f"run.dir={tmp_path / 'bare'}")
+    assert "knows 18 positions, not 144. model.yarn.factor=8 stretches them" in said
+    assert load_model(tmp_path / "bare").config.yarn is None
+
+
 @pytest.mark.parametrize(
     "keys", [["model.concept_layers=2"], ["model.mtp=true"], ["model.window=3", "adapt.method=vq"]]
 )

@@ -28,14 +28,16 @@ class Lookahead:
         trainer, checkpoints = self.trainer, self.trainer.checkpoints
         stopping = self.stop.is_set()
         self.failure: Exception | None = None
-        self.batch = Split([], [0.0] * len(trainer.objective.names))
+        self.batch = Split([], [0.0] * len(trainer.objective.names), trainer.masks.counts(None))
         try:
             if trainer.step < self.last_step and not stopping:
                 self.batch = trainer.own_part(next(self.batches))
         except (InputError, OSError) as error:
             self.failure = error
         flags = stopping, checkpoints.is_due(trainer.step), checkpoints.has_failed()
-        self.totals = trainer.ranks.start_total(*flags, self.failure is not None, *self.batch.counts)
+        self.totals = trainer.ranks.start_total(
+            *flags, self.failure is not None, *self.batch.counts, *self.batch.masked
+        )
 
     def receive(self) -> Agreed:
         stopping, saving, save_failed, self.failures, *counts = self.totals()

@@ -41,6 +41,11 @@ class Layout:
         return min(self.recipe.train.shard_size or self.world, self.world)
 
     @property
+    def tokens_a_row(self) -> int:
+        """That one rank works on."""
+        return -(-self.recipe.data.seq_len // self.recipe.train.context_parallel)
+
+    @property
     def value_bytes(self) -> int:
         precision = self.recipe.train.precision
         return 2 if precision == "bf16" or (precision == "auto" and self.is_gpu) else 4
@@ -71,6 +76,9 @@ def _block_bytes(layout: Layout, recompute: str) -> float:
     """What a block keeps of one position for the backward pass."""
     model, size = layout.recipe.model, layout.value_bytes
     attention = 2 * (model.query_width + model.key_width)  # queries, keys, values and the result
+    if (degree := layout.recipe.train.context_parallel) > 1 and recompute == "none":
+        # The result is kept by head and by position, and keys and values are copied if they have too few heads.
+        attention += model.query_width + 2 * model.key_width * (degree // math.gcd(degree, model.key_value_heads) - 1)
     normed = 2 * model.width + (model.query_width + model.key_width) * (model.qk_norm != "none")
     if recompute == "full":
         return size * model.width
@@ -91,6 +99,11 @@ def _route_states(layout: Layout) -> float:
         states += layers * (3 if model.grafted else 1)  # a graft also keeps each state at its own size, and its change
     if model.has_concepts:
         states += 1 + (8 + model.segments * model.codes / model.width) / model.chunk
+        signals = 1 + model.concept_layers * model.routes_across
+        if layout.recipe.train.context_parallel > 1:  # copied for each position
+            states += signals
+        elif layout.recipe.data.mask_documents:
+            states += signals / model.chunk
     if model.routes_across:  # the inputs of the routers, and the pooled encoder states
         states += 2 * model.decoder_layers + (model.concept_layers + model.encoder_layers - 1) / model.chunk
     return states
@@ -101,7 +114,7 @@ def memory_by_part(layout: Layout) -> Parts:
     recipe, shards, size = layout.recipe, layout.shards, layout.value_bytes
     model, train = recipe.model, recipe.train
     micro_batches, rows = micro_batch_rows(train, layout.world)
-    tokens = rows * recipe.data.seq_len
+    tokens = rows * layout.tokens_a_row
     shapes = parameter_shapes(model)
     held = sum(-(-shape[0] // shards) * math.prod(shape[1:]) for shape in shapes.values())
     values = Counter[bool]()
@@ -122,6 +135,7 @@ def memory_by_part(layout: Layout) -> Parts:
         "route activations": tokens * size * model.width * _route_states(layout),
     }
     if model.parts:
+        in_others *= train.context_parallel if model.added_losses else 1  # those get whole rows
         forward["activations of your parts"] = tokens * size * (in_blocks * (train.recompute != "full") + in_others)
     slice_rows = min(rows_a_slice(model.vocab, layout.device_type), tokens)
     padded_copy = table * layout.is_gpu
@@ -184,13 +198,13 @@ def best_micro_batch(layout: Layout, usable: float) -> int:
     """The largest that fits, unless a smaller one saves more in padding. It is 1 if none fits."""
     if not task_class(layout.recipe).has_planned_memory:
         return 1
-    share = -(-layout.recipe.train.batch_size // layout.world)
+    share = layout.recipe.train.rows_a_rank(layout.world)
 
     def is_too_large(size: int) -> bool:
         return total(memory_by_part(layout.changed(micro_batch_size=size))) > usable
 
     def cost(size: int) -> int:
-        return -(-share // size) * (size * layout.recipe.data.seq_len + MICRO_BATCH_COST)
+        return -(-share // size) * (size * layout.tokens_a_row + MICRO_BATCH_COST)
 
     if not is_too_large(share):  # tried apart, as it alone holds no gradients during a forward pass
         return share

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from ...errors import InputError
+from ...model.context_parallel import Piece
 from ...settings import require
 from .node import allow_sockets, keep_compiler_caches_local, usable_gpus
 from .watchdog import Watchdog
@@ -48,11 +49,31 @@ class Ranks:
             if timeout is not None and dist.get_backend() != "fake":  # a mesh's groups do not inherit it
                 dist.distributed_c10d._set_pg_timeout(timeout, group)
         self.watchdog.groups += [dist.group.WORLD, *self.mesh.get_all_groups()]
-        self.hosts = self.new_host_group()
+        self.hosts, self._timeout = self.new_host_group(), timeout
+        #: This rank's part of each row, if not all of it.
+        self.piece: Piece | None = None
 
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
+
+    def share_rows(self, degree: int) -> None:
+        """So many neighbouring ranks, which a launcher puts on one node, work on the same rows from now on."""
+        if degree > 1:
+            group: Any = dist.new_subgroups(degree, timeout=self._timeout)[0]
+            self.watchdog.groups.append(group)
+            self.piece = Piece(self.rank % degree, degree, group.group_name)
+
+    @property
+    def data_share(self) -> tuple[int, int]:
+        """Which share of a batch's rows this rank reads, and of how many."""
+        degree = self.piece.degree if self.piece else 1
+        return self.rank // degree, self.world // degree
+
+    @property
+    def counts_rows(self) -> bool:
+        """Of the ranks that share rows, the first speaks for all."""
+        return self.piece is None or self.piece.number == 0
 
     def new_host_group(self) -> Any:
         group = dist.new_group(backend="fake" if dist.get_backend() == "fake" else "gloo", timeout=NEVER)

@@ -33,7 +33,7 @@ def precision_for(recipe: TrainRecipe, device: torch.device, stored: Manifest | 
 
 def _micro_batch_size(recipe: TrainRecipe, ranks: Ranks) -> int:
     if ranks.device.type == "cpu":
-        return max(CPU_MICRO_BATCH_TOKENS // recipe.data.seq_len, 1)
+        return max(CPU_MICRO_BATCH_TOKENS // Layout(recipe, ranks.world).tokens_a_row, 1)
     smallest = min(ranks.gather(torch.cuda.get_device_properties(ranks.device).total_memory))
     return best_micro_batch(Layout(recipe, ranks.world), usable_bytes(smallest))
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ...kernels.attention import for_each_head, visible
 from ...model.block import Attention
+from ...model.sequence import WholeRows
 from ..distributed.sharding import measuring
 from ..objective import Objective, Sequences
 
@@ -17,8 +18,9 @@ QUERIES = 256
 KINDS = ("max_logit", "query_norm", "key_norm")
 
 
-def _measure(found: dict[str, Tensor], name: str, layer: Attention, args: Any) -> None:
-    query, key, _ = layer.project(*args[:2])
+def _measure(found: dict[str, Tensor], name: str, rows: WholeRows, real: Tensor, layer: Attention, args: Any) -> None:
+    """Over the `real` positions [T] of one row."""
+    query, key = rows.own_heads(*layer.project(*args[:2])[:2])
     query, key = (for_each_head(each, query).float().transpose(1, 2) for each in (query, key))
     positions = torch.arange(query.shape[2], device=query.device)
     peaks = []
@@ -26,9 +28,11 @@ def _measure(found: dict[str, Tensor], name: str, layer: Attention, args: Any) -
         stop = start + QUERIES
         logits = query[:, :, start:stop] @ key[:, :, :stop].mT * query.shape[-1] ** -0.5
         seen = visible(positions[start:stop], positions[:stop], layer.window)
+        seen &= positions[:stop] >= (positions - rows.whole_positions[0])[start:stop, None]  # in its own document
+        seen &= real[start:stop, None]
         peaks.append(logits.masked_fill_(~seen, -torch.inf).max())
     # The mean length of each head's vectors; the largest head is the one that runs away.
-    norms = (each.norm(dim=-1).mean((0, 2)).max() for each in (query, key))
+    norms = (((each[0].norm(dim=-1) * real).sum(1) / real.sum().clamp(min=1)).max() for each in (query, key))
     found[name] = torch.stack([torch.stack(peaks).max(), *norms])
 
 
@@ -45,9 +49,16 @@ def attention_stats(
     layers: list[tuple[str, nn.Module]] = [
         (name, each) for name, each in model.named_modules() if isinstance(each, Attention) and ".blocks." in name
     ]
-    hooks = [each.register_forward_pre_hook(partial(_measure, found, layer_name(name))) for name, each in layers]
+    sample, hooks = sample.to(device), []
+    chunk: int = model.config.chunk  # type: ignore[union-attr, assignment]
+    rows, real = sample.rows(), sample.labels.real[0]
+    for name, layer in layers:
+        seen = rows, real
+        if name.startswith("concepts."):
+            seen = rows.of_concepts(chunk), sample.labels.real_concepts(chunk)[0][0]
+        hooks.append(layer.register_forward_pre_hook(partial(_measure, found, layer_name(name), *seen)))
     with measuring(model), torch.compiler.set_stance("force_eager"):
-        objective(model, sample.to(device), [1.0] * len(objective.names))
+        objective(model, sample, [1.0] * len(objective.names))
     for hook in hooks:
         hook.remove()
     if not found:  # blocks of the user's need not use our attention

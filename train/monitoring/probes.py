@@ -14,8 +14,10 @@ from ...kernels.codes import nearest_codes
 from ...kernels.cross_entropy import IGNORE
 from ...kernels.routes import Routing
 from ...model.concepts import ConceptModel, Concepts, Signals
+from ...model.losses import Labels
 from ...model.network import LanguageModel
 from ...model.routes import Router
+from ...model.sequence import WholeRows
 from ..objective import Sequences
 
 Sums = dict[str, Any]
@@ -49,36 +51,42 @@ def _watching(hooks: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
         yield
 
 
-def _add_concepts(sums: Sums, batch: Sequences, module: ConceptModel, _: object, concepts: Concepts) -> None:
-    whole, aimed = batch.labels.real_concepts(module.config.chunk)
+def _add_concepts(
+    sums: Sums, labels: Labels, rows: WholeRows, module: ConceptModel, _: object, concepts: Concepts
+) -> None:
+    whole, aimed = labels.real_concepts(module.config.chunk)
+    whole, aimed = rows.own(whole), rows.own_pairs(aimed)
     pooled, codes, forecast = concepts.pooled.double(), concepts.codes, concepts.signals.forecast
-    targets, target_codes = pooled[:, 1:][aimed], codes[:, 1:][aimed]
-    forecast_codes = nearest_codes(forecast, module.codebooks)[0][:, :-1][aimed]
+    targets, target_codes = rows.later(pooled)[aimed], rows.later(codes)[aimed]
+    forecast_codes = rows.earlier(nearest_codes(forecast, module.codebooks)[0])[aimed]
     sums["uses"] += F.one_hot(codes[whole], module.config.codes).sum(0)
     sums["forecasts"] += aimed.sum()
     sums["target"] += targets.sum(0)
     sums["target_square"] += targets.square().mean(1).sum()
-    sums["forecast_error"] += (forecast[:, :-1][aimed] - targets).square().mean(1).sum()
-    sums["copy_error"] += (pooled[:, :-1][aimed] - targets).square().mean(1).sum()
+    sums["forecast_error"] += (rows.earlier(forecast)[aimed] - targets).square().mean(1).sum()
+    sums["copy_error"] += (rows.earlier(pooled)[aimed] - targets).square().mean(1).sum()
     sums["code_accuracy"] += (forecast_codes == target_codes).double().mean(1).sum()
-    sums["copy_code_accuracy"] += (codes[:, :-1][aimed] == target_codes).double().mean(1).sum()
+    sums["copy_code_accuracy"] += (rows.earlier(codes)[aimed] == target_codes).double().mean(1).sum()
 
 
-def _add_weights(sums: Sums, batch: Sequences, chunk: int, name: str, _: Router, __: object, routing: Routing) -> None:
-    real = batch.labels.real_concepts(chunk)[0] if name.startswith("concepts.") else batch.labels.real
+def _add_weights(
+    sums: Sums, labels: Labels, rows: WholeRows, chunk: int, name: str, _: Router, __: object, routing: Routing
+) -> None:
+    real = rows.own(labels.real_concepts(chunk)[0] if name.startswith("concepts.") else labels.real)
     sums[f"routes/{name}"] += F.pad(routing.weights()[real].double(), (0, 1), value=1).sum(0)  # the count comes last
 
 
 def _swapped_losses(model: LanguageModel, concepts: ConceptModel, batch: Sequences, donor: Tensor) -> Iterator[Tensor]:
     """Each row's loss with its donor's concepts, and then with none."""
     kept: list[Signals] = []
+    rows = batch.rows()
     with _watching({concepts: lambda _, __, output: kept.append(output.signals)}):
-        model(donor, batch.labels)
+        model(donor, batch.labels, rows=rows)
     other = kept[0]
     none = Signals(torch.zeros_like(other.forecast), [torch.zeros_like(each) for each in other.raw], other.rate)
     for signals in other, none:
         with _watching({concepts: lambda _, __, output, signals=signals: output._replace(signals=signals)}):
-            losses = model(*batch).ntp
+            losses = model(batch.tokens, batch.labels, rows=rows).ntp
         yield losses.double().sum(1)
 
 
@@ -97,17 +105,18 @@ def probe(
     if concepts is None and not routers:
         return {}
     for batch, donor in zip((each.to(device) for each in batches), donors, strict=True):
-        weigh = partial(_add_weights, sums, batch, model.config.chunk)
+        labels, rows = batch.labels, batch.rows()
+        weigh = partial(_add_weights, sums, labels, rows, model.config.chunk)
         hooks: dict[nn.Module, Any] = {router: partial(weigh, name) for name, router in routers.items()}
         if concepts is not None:
-            hooks[concepts] = partial(_add_concepts, sums, batch)
+            hooks[concepts] = partial(_add_concepts, sums, labels, rows)
         with _watching(hooks):
-            own = model(*batch).ntp.double().sum(1)
+            own = model(batch.tokens, labels, rows=rows).ntp.double().sum(1)
         if concepts is not None:
             other, none = _swapped_losses(model, concepts, batch, donor.tokens.to(device))
-            targets, is_other = (batch.labels.targets != IGNORE).sum(1), donor.is_other.to(device)
-            rows = torch.stack([own, none, targets, (other - own) * is_other, targets * is_other], 1).cpu()
-            sums["losses"] += rows.new_zeros(len(sources), 5).index_add_(0, donor.sources, rows)
+            targets, is_other = (rows.own(labels.targets) != IGNORE).sum(1), donor.is_other.to(device)
+            by_row = torch.stack([own, none, targets, (other - own) * is_other, targets * is_other], 1).cpu()
+            sums["losses"] += by_row.new_zeros(len(sources), 5).index_add_(0, donor.sources, by_row)
     sums = {name: total(value.double().cpu()) for name, value in sums.items()}
 
     found = {}

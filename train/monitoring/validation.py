@@ -15,23 +15,27 @@ from .probes import Donors, donor_places, probe
 
 
 class Validator:
-    def __init__(self, held_out: HeldOutSet, objective: Objective, config: TrainConfig, ranks: Ranks) -> None:
+    def __init__(
+        self, held_out: HeldOutSet, objective: Objective, config: TrainConfig, ranks: Ranks, chunk: int
+    ) -> None:
         self.objective, self.ranks, self.names = objective, ranks, held_out.held_out_names
         self.identity = held_out.held_out_identity()
-        whole, batch = held_out.held_out(0, 1), held_out.held_out(ranks.rank, ranks.world)
+        whole, batch = held_out.held_out(0, 1), held_out.held_out(*ranks.data_share)
         self.windows, (_, rows) = len(whole.tokens), micro_batch_rows(config, ranks.world)
-        micro_batches = max(-(-self.windows // (ranks.world * rows)), 1)
-        own = split(batch, micro_batches, rows, objective)
+        micro_batches = max(-(-self.windows // (ranks.data_share[1] * rows)), 1)
+        own = split(batch, micro_batches, rows, objective, ranks.piece, chunk)
         self.batch = own.among(ranks.total(*own.counts))
         self.sources = torch.from_numpy(batch.sources)
         singles = (row for part in self.batch.micro_batches for row in part.split(1))
         self.row_counts = torch.tensor([objective.counts(row)[0] for row in singles], dtype=torch.float64)
+        self.row_counts *= ranks.counts_rows
 
         self.can_probe = self.windows > 1 and not whole.is_padded  # a padded row has no concepts to lend
-        mine = share(self.windows, ranks.rank, ranks.world)
+        mine = share(self.windows, *ranks.data_share)
         places = torch.tensor(donor_places(whole.sources.tolist()), dtype=torch.int64)[mine]
         lack = micro_batches * rows - len(places)
-        tokens = F.pad(torch.from_numpy(whole.tokens)[places], (0, 0, 0, lack))
+        longer = own.micro_batches[0].tokens.shape[1] - whole.tokens.shape[1]
+        tokens = F.pad(torch.from_numpy(whole.tokens)[places], (0, longer, 0, lack))
         sources, is_other = (
             F.pad(each, (0, lack)) for each in (self.sources, places != torch.arange(self.windows)[mine])
         )

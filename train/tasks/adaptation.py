@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
+import numpy as np
+
 from ...data.config import DataConfig
 from ...data.dataset import Batch, HeldOutSet, KeptTokenizer
 from ...data.shards.corpus import Corpus, read_windows
@@ -89,12 +91,13 @@ class Adaptation(TaskOnBase, LanguageModelTask):
             raise InputError("the base is not a run, so it has no held-out text")
         data = DataConfig.from_dict(self.before.data)
         require(not data.has_remote_shards, "the base's data is remote")  # nobody has asked this run to go there
-        corpus = Corpus(data, 0, self.recipe.model.vocab)
+        corpus = Corpus(data, 0, self.recipe.model.vocab, chunk=self.recipe.model.chunk)
         require(self.before.held_out in (None, corpus.held_out_identity()), changed_since(data))
         whole = corpus.held_out(0, 1)
         require(len(whole.tokens), "the base's run held nothing out")
-        rows = slice(None, None, -(-len(whole.tokens) // self.recipe.adapt.general.windows))
-        batch = Batch(whole.tokens[rows, : self.recipe.data.seq_len], whole.sources[rows])
+        some = whole[:: -(-len(whole.tokens) // self.recipe.adapt.general.windows)]
+        cut = np.s_[:, : self.recipe.data.seq_len]
+        batch = Batch(some.tokens[cut], some.sources, real=None if some.real is None else some.real[cut])
         return HeldOutSet(corpus.held_out_names, batch)
 
     def begin(self, held_out: Validator, validator_of: Callable[[HeldOutSet], Validator], say: Say) -> None:

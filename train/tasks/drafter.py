@@ -16,6 +16,7 @@ from .on_base import TaskOnBase
 class DrafterTraining(TaskOnBase):
     fixed_keys = ARCHITECTURE_KEYS
     has_planned_memory = False
+    packs_pairs = False  # anchors are drawn by the row
 
     def __init__(self, recipe: TrainRecipe) -> None:
         super().__init__(recipe)
@@ -36,10 +37,11 @@ class Drafting:
         self.draft, self.seed, self.names = draft, seed, ["draft", "selector"]
 
     def counts(self, batch: Sequences) -> list[float]:
-        return [choose_blocks(*batch, self.draft, self.seed).weights.double().sum().item()] * 2
+        return [choose_blocks(batch.tokens, batch.labels, self.draft, self.seed).weights.double().sum().item()] * 2
 
     def __call__(self, model: nn.Module, batch: Sequences, counts: list[float]) -> Measured:
-        slots, selector = model(*batch, choose_blocks(*batch, self.draft, self.seed))
+        blocks = choose_blocks(batch.tokens, batch.labels, self.draft, self.seed)
+        slots, selector = model(batch.tokens, batch.labels, blocks, batch.rows())
         terms = torch.stack([slots.sum(), selector.sum()]) / counts[0]
         return Measured(terms[0] + self.draft.selector_weight * terms[1], terms.detach(), slots.detach())
 

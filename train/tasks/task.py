@@ -30,6 +30,9 @@ class Task(ABC):
     #: Whether `ncp plan`'s estimate of memory bounds what it needs.
     has_planned_memory: ClassVar[bool] = True
 
+    #: Whether its loss stays the same when pairs share a row.
+    packs_pairs: ClassVar[bool] = True
+
     #: On the meta device. Parameters that need no gradient are frozen: never saved, and filled again on a resume.
     model: nn.Module
     objective: Objective

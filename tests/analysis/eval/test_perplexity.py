@@ -55,6 +55,21 @@ def test_the_loss_on_shards_is_the_plain_definition(model, tmp_path, batch_token
     assert found["probes"]["probe/ntp"] == pytest.approx(found["loss"])
 
 
+def test_the_loss_by_position_is_the_plain_definition(model, tmp_path):
+    ids = torch.randint(1, 290, (5, 70), generator=torch.Generator().manual_seed(0))
+    np.save(tmp_path / "ids.npy", ids.numpy())
+    logits = load_model(model)(ids).logits.detach()
+    losses = F.cross_entropy(logits[:, :-1].mT, ids[:, 1:], reduction="none")
+    arguments = model, "--shards", tmp_path / "ids.npy", "--context", 70
+    found = measured(*arguments)["by_position"]
+    assert [(each["from"], each["to"]) for each in found] == [(1, 16), (17, 32), (33, 64), (65, 128)]
+    for each in found:
+        span = losses[:, each["from"] - 1 : each["to"]]
+        expected = span.numel(), float(span.mean()), float(span.mean(1).std()) / 5**0.5
+        assert (each["tokens"], each["loss"], each["loss_stderr"]) == pytest.approx(expected, rel=1e-4)
+    assert "33 to 64" in command("eval", *arguments)
+
+
 def test_the_standard_error_is_that_of_the_windows(model, tmp_path):
     ids = np.random.default_rng(0).integers(1, 290, (40, CONTEXT))
     np.save(tmp_path / "ids.npy", ids)

@@ -21,7 +21,8 @@ from ncp.model.storage import ncp_pretrain
 from ncp.model.storage.modeling_ncp import NCPConfig, NCPForCausalLM
 
 CASES = {name: changes for name, changes in VARIANTS.items() if name != "mtp"} | {
-    "yarn": {"yarn": YarnConfig(4.0, 8)},
+    "yarn": {"yarn": YarnConfig(4.0, 64), "rope_base": 10.0},
+    "yarn_with_concept_length": {"yarn": YarnConfig(4.0, 64, concept_length=64), "rope_base": 10.0},
     "llama3_rope": {"llama3_rope": Llama3RopeConfig(4.0, 16), "rope_base": 100.0},
     "grafted_routes": {**PLAIN, "routes": "within", "grafted": True},
     "grafted_concepts": {"routes": "none", "grafted": True, "last_layer_full": True},

@@ -56,7 +56,7 @@ def defined_gradients(model, tokens, monkeypatch):
             ("embed.", "encoder.blocks.0.", "encoder.routers.0.", "decoder.concept_reads."),
         ),
         (2, 3, {"recompute": "full"}, ("embed.", "encoder.", "decoder.", "head.", "concepts.stack.")),
-        (1, 6, {"compile": True, "recompute": "selective"}, ()),
+        pytest.param(1, 6, {"compile": True, "recompute": "selective"}, (), marks=pytest.mark.slow),
     ],
 )
 def test_gradients_are_those_of_the_definition(world, rows, settings, frozen, monkeypatch):
