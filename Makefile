@@ -6,7 +6,8 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 PEERS := ai2-olmo-core cached-path bettermap dataclass-extensions importlib_resources ncp-olmo-eval
 # The oldest PyTorch that we support, and the pinned one. Each of their CUDA builds takes 5 GB in build/.
 CUDA_TORCHES := 2.11.0 $(shell sed -n 's/^torch==//p' constraints.txt)
-BENCHMARKS := step_speed train_speed kernel_speed compiled_kernels planned_memory data_speed decode_speed adapt_speed
+BENCHMARKS := step_speed train_speed kernel_speed compiled_kernels planned_memory data_speed decode_speed adapt_speed \
+	long_context
 
 .PHONY: demo test test-slow test-cluster test-cuda bench-host test-hub test-install lint typecheck bench gpu-check docs
 

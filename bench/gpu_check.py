@@ -22,7 +22,7 @@ HERE = Path(__file__).resolve().parent
 #: Stages run in turn, and the parts of a stage side by side, each for at most so many seconds.
 #: The first stage mostly waits for compilers, and fills their caches. Timed parts have the GPU to themselves.
 STAGES = [
-    dict.fromkeys(["training", "selective", "full", "kernels", "tasks", "ranks", "memory"], 270)
+    dict.fromkeys(["training", "selective", "full", "kernels", "tasks", "long-context", "ranks", "memory"], 270)
     | dict.fromkeys(["warm-prototype", "warm-8.9b", "warm-190m", "warm-peers"], 270),
     {"190m": 90},
     {"step": 120},

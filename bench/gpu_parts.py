@@ -157,6 +157,7 @@ def main(part: str, rows_file: str) -> None:
             "training": partial(gpu_runs.training, Path(scratch)),
             "selective": partial(gpu_runs.recomputation, Path(scratch), "selective"),
             "full": partial(gpu_runs.recomputation, Path(scratch), "full"),
+            "long-context": partial(gpu_runs.long_context, Path(scratch)),
             "tasks": partial(gpu_runs.tasks, Path(scratch)),
             "ranks": partial(gpu_runs.ranks, Path(scratch)),
             "memory": memory,

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,6 +20,7 @@ from ncp.model import Cache, ModelConfig, generate, load_drafter, load_model, sp
 from ncp.model.drafter.config import DraftConfig
 from ncp.train.adapt_config import AdaptConfig
 from ncp.train.config import LogConfig, OptimConfig, RunConfig, TrainConfig, TrainRecipe
+from ncp.train.distributed.float8 import CAPABILITY
 from ncp.train.loop import train
 from ncp.train.trainer import Trainer
 
@@ -117,6 +119,26 @@ def recomputation(scratch: Path, kind: str) -> Iterator[Check]:
     )
 
 
+def _masked(recipe: TrainRecipe) -> TrainRecipe:
+    return replace(recipe, data=replace(recipe.data, mask_documents=True, eos_id=0))
+
+
+def long_context(scratch: Path) -> Iterator[Check]:
+    _write_shard(scratch)
+    short = partial(_recipe, scratch, precision="bf16", stop_at=4)
+    train(reference := _masked(short("exact", precision="float32")))
+    masked = _masked(short("masked", compile=DEVICE.type == "cuda"))
+
+    def float8() -> tuple[str, str]:
+        if find_spec("torchao") is None or (DEVICE.type == "cuda" and torch.cuda.get_device_capability() < CAPABILITY):
+            return "needs torchao, and Ada or Hopper", "skipped"
+        return _agree(_masked(short("float8", compile=masked.train.compile, float8=True)), reference, 0.05)
+
+    yield "document masks, against float32", partial(_agree, masked, reference, 0.02)
+    yield "waits for the GPU with masks", partial(_never_waits, replace(masked, run=short("watched").run))
+    yield "float8, against float32", float8
+
+
 def tasks(scratch: Path) -> Iterator[Check]:
     _write_shard(scratch)
     base, prompts = scratch / "base", [[5, 6, 7], [*range(LENGTH // 2)]]
@@ -165,11 +187,11 @@ def ranks(scratch: Path) -> Iterator[Check]:
     alone = _on_ranks(scratch, "alone")
     train(alone)
 
-    def shared(shard_size: int) -> tuple[str, str]:
+    def shared(shard_size: int, degree: int = 1) -> tuple[str, str]:
         """Half of the run on all ranks, and the rest from its checkpoint on one."""
-        name = f"shards-{shard_size}"
+        name = f"shards-{shard_size}-{degree}"
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={world}"]
-        with subprocess.Popen([*torchrun, __file__, str(scratch), name, str(shard_size)]) as job:
+        with subprocess.Popen([*torchrun, __file__, str(scratch), name, str(shard_size), str(degree)]) as job:
             try:
                 if job.wait():
                     raise subprocess.CalledProcessError(job.returncode, "torchrun")
@@ -184,7 +206,10 @@ def ranks(scratch: Path) -> Iterator[Check]:
 
     for size in [world, *([2] if world > 2 and world % 2 == 0 else [])]:
         yield f"{world // size} x {size} ranks, resumed on one, against one", partial(shared, size)
+    if world % 2 == 0:
+        yield "the same, with each row on 2 ranks", partial(shared, world, 2)
 
 
 if __name__ == "__main__":
-    train(_on_ranks(Path(sys.argv[1]), sys.argv[2], shard_size=int(sys.argv[3]), stop_at=3))
+    layout = {"shard_size": int(sys.argv[3]), "context_parallel": int(sys.argv[4])}
+    train(_on_ranks(Path(sys.argv[1]), sys.argv[2], stop_at=3, **layout))

@@ -3,8 +3,7 @@
 Tensors are [tokens, heads, head size]. Both passes are operators, so compiled blocks know nothing of the documents.
 """
 
-from collections.abc import Iterator
-from itertools import pairwise
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -35,9 +34,24 @@ class Documents(NamedTuple):
         return documents
 
 
-def _tiles(starts: Tensor, window: int | None, like: Tensor) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """Queries, the keys within their reach, and a mask to add to their scores unless they are plainly causal."""
-    bounds, groups = starts.tolist(), [[0]]
+class Tile(NamedTuple):
+    """One call of the CPU's kernel."""
+
+    queries: slice
+    #: Those within the queries' reach.
+    keys: slice
+    #: Added to the scores; None if they are plainly causal.
+    mask: Tensor | None = None
+    #: Documents of one length that follow each other go as a batch.
+    batch: int = 1
+
+    def of(self, span: slice, *tensors: Tensor) -> list[Tensor]:
+        return [each[span].unflatten(0, (self.batch, -1)).transpose(1, 2) for each in tensors]
+
+
+@lru_cache(maxsize=8)  # all layers and both passes ask for the same few
+def _tiles(bounds: tuple[int, ...], window: int | None, dtype: torch.dtype) -> list[Tile]:
+    groups, tiles = [[0]], list[Tile]()
     for end in bounds[1:]:
         if len(groups[-1]) > 1 and end - groups[-1][0] > SHARED_TOKENS:
             groups.append([groups[-1][-1]])
@@ -46,29 +60,30 @@ def _tiles(starts: Tensor, window: int | None, like: Tensor) -> Iterator[tuple[s
     for group in groups:
         first, end = group[0], group[-1]
         if len(group) > 2:
-            mask = like.new_full((end - first, end - first), -torch.inf)
-            for start, stop in pairwise(group):
-                mask[start - first : stop - first, start - first : stop - first] = 0
-            yield slice(first, end), slice(first, end), _within_reach(mask, 0, window)
+            numbers = torch.arange(len(group) - 1).repeat_interleave(torch.tensor(group).diff())
+            mask = torch.where(numbers[:, None] == numbers, 0, -torch.inf).to(dtype)
+            tiles.append(Tile(slice(first, end), slice(first, end), _within_reach(mask, 0, window)))
             continue
-        head = slice(first, end if window is None else min(first + window + 1, end))  # the window hides nothing here
-        yield head, head, None
-        for start in range(head.stop, end, BAND_QUERIES):
+        stop = end if window is None else min(first + window + 1, end)  # up to here the window hides nothing
+        last = tiles[-1] if tiles and tiles[-1].mask is None else None
+        if last and first - last.queries.start == last.batch * (stop - first):
+            tiles[-1] = Tile(both := slice(last.queries.start, stop), both, None, last.batch + 1)
+        else:
+            tiles.append(Tile(slice(first, stop), slice(first, stop)))
+        for start in range(stop, end, BAND_QUERIES):
             assert window is not None
             if band is None:
-                band = _within_reach(like.new_zeros(BAND_QUERIES, window + BAND_QUERIES), window, window)
+                band = _within_reach(torch.zeros(BAND_QUERIES, window + BAND_QUERIES, dtype=dtype), window, window)
             count = min(BAND_QUERIES, end - start)
-            yield slice(start, start + count), slice(start - window, start + count), band[:count, : count + window]
+            keys = slice(start - window, start + count)
+            tiles.append(Tile(slice(start, start + count), keys, band[:count, : count + window]))
+    return tiles
 
 
 def _within_reach(mask: Tensor, earlier: int, window: int | None) -> Tensor:
     """For keys of which `earlier` lie before the first query."""
     hidden = torch.full_like(mask, -torch.inf)
     return mask + hidden.triu(earlier + 1) + (0 if window is None else hidden.tril(earlier - window - 1))
-
-
-def _by_head(*tensors: Tensor) -> list[Tensor]:
-    return [each[None].transpose(1, 2) for each in tensors]
 
 
 def _efficient(inputs: list[Tensor], starts: Tensor, longest: int, window: int | None) -> tuple[Any, ...]:
@@ -92,11 +107,11 @@ def varlen_attention(
     out, lse = _results(query)
     if query.is_cuda:
         return out.copy_(_efficient([query, key, value], starts, longest, window)[1][0][0, ..., : out.shape[2]]), lse
-    query, key, value, outs, lses = _by_head(query, key, value, out, lse)
-    for own, seen, mask in _tiles(starts, window, query):
-        outs[:, :, own], lses[:, :, own] = aten._scaled_dot_product_flash_attention_for_cpu(
-            query[:, :, own], key[:, :, seen], value[:, :, seen], 0.0, mask is None, attn_mask=mask
-        )
+    for tile in _tiles(tuple(starts.tolist()), window, query.dtype):
+        inputs = *tile.of(tile.queries, query), *tile.of(tile.keys, key, value)
+        found = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, tile.mask is None, attn_mask=tile.mask)
+        for place, each in zip(tile.of(tile.queries, out, lse), found, strict=True):
+            place.copy_(each)
     return out, lse
 
 
@@ -119,27 +134,26 @@ def _varlen_attention_backward(
     results = _grads(grad, query, key)
     if query.is_cuda:
         # Its logsumexp has room for the longest document in each, too much to keep. Its own derivative has no window.
-        (*inputs, grad), (out, lse, *seeds, _, _), options = _efficient(
+        (*padded, grad), (out, lse, *seeds, _, _), options = _efficient(
             [query, key, value, grad], starts, longest, window
         )
         bounds = starts, starts, longest, longest
         found = aten._efficient_attention_backward(
-            grad, *inputs, None, out, *bounds, lse, 0.0, *seeds, _CAUSAL, False, **options
+            grad, *padded, None, out, *bounds, lse, 0.0, *seeds, _CAUSAL, False, **options
         )
         for result, each in zip(results, found, strict=False):
             result.copy_(each[0, ..., : result.shape[2]])
         return results
-    grad, query, key, value, out, lse, by_query, *by_seen = _by_head(grad, query, key, value, out, lse, *results)
-    for own, seen, mask in _tiles(starts, window, query):
-        tensors = grad[:, :, own], query[:, :, own], key[:, :, seen], value[:, :, seen], out[:, :, own], lse[:, :, own]
-        by_query[:, :, own], *found = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *tensors, 0.0, mask is None, attn_mask=mask
+    for tile in _tiles(tuple(starts.tolist()), window, query.dtype):
+        inputs = *tile.of(tile.queries, grad, query), *tile.of(tile.keys, key, value), *tile.of(tile.queries, out, lse)
+        found = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *inputs, 0.0, tile.mask is None, attn_mask=tile.mask
         )
-        earlier = own.start - seen.start
-        for total, each in zip(by_seen, found, strict=True):
-            total[:, :, own] = each[:, :, earlier:]
-            if earlier:
-                total[:, :, seen.start : own.start] += each[:, :, :earlier]
+        if earlier := tile.queries.start - tile.keys.start:  # keys that earlier tiles have met too
+            for total, each in zip(tile.of(tile.keys, *results[1:]), found[1:], strict=True):
+                total[:, :, :earlier] += each[:, :, :earlier]
+        for place, each in zip(tile.of(tile.queries, *results), found, strict=True):
+            place.copy_(each[:, :, -place.shape[2] :])
     return results
 
 

@@ -56,6 +56,22 @@ def test_two_gpus_train_under_nccl_and_one_resumes(text, tmp_path):
     assert saved_steps(tmp_path) == [2, 4]
 
 
+@pytest.mark.parametrize("precision", ["bf16", "float32"])
+def test_two_gpus_share_masked_rows_under_nccl(precision, text, tmp_path):
+    settings = "train.context_parallel=2", "data.mask_documents=true", "model.kv_heads=1", "log.attention_every=2"
+    said = train(
+        "tiny", *SMALL, *settings, f"train.precision={precision}", f"data.paths={text}", f"run.dir={tmp_path}", gpus=2
+    )
+    assert "each sequence on 2 ranks" in said.stdout and saved_steps(tmp_path) == [4]
+
+
+def test_float8_is_refused_on_an_a100(text, tmp_path):
+    result = train(
+        "tiny", "train.float8=true", f"data.paths={text}", f"run.dir={tmp_path}", card="a100-40", check=False
+    )
+    assert result.returncode == 2 and "needs an Ada or Hopper GPU" in result.stderr
+
+
 def test_evaluation_builds_no_cudnn_plan(base, tmp_path):
     source = Path(sysconfig.get_path("stdlib"), "email/mime")
     seen = seen_in(command, "eval", base, "--text", source / "*.py", "--out", tmp_path / "results")
@@ -63,7 +79,7 @@ def test_evaluation_builds_no_cudnn_plan(base, tmp_path):
 
 
 def test_decoding_builds_no_cudnn_plan(base):
-    prompt = "def message_from_string(text): " * 12
+    prompt = "def message_from_string(text): " * 120  # several pieces
     seen = seen_in(command, "generate", base, "--prompt", prompt, "--max-tokens", "20", "--temperature", "0")
     assert seen["syncs"] >= 20 and seen["cudnn_plans"] == 0
 

@@ -55,6 +55,18 @@ def test_the_papers_recipe_on_64_gpus():
     assert seen["variants"] <= 20
 
 
+def test_the_long_context_recipe_on_64_gpus():
+    """Every micro-batch has other documents."""
+    seen = sound_steps("ncp-8.9b-long", ["train.batch_size=16"], 64)
+    assert seen["micro_batches"] == [2, 1] and seen["peak"] < 60 * 2**30
+
+
+def test_float8_under_selective_recomputation_repeats_no_more_matmuls_than_bf16():
+    keys = [*TWO_OF_16, "train.recompute=selective", "data.mask_documents=true", "train.context_parallel=2"]
+    wide, narrow = (sound_steps("plain-190m", [*keys, f"train.float8={each}"], 2)["step"] for each in (False, True))
+    assert narrow["cublas_launches"] == wide["cublas_launches"] and narrow["launches"] > wide["launches"]
+
+
 def test_selective_recomputation_fits_the_papers_recipe_to_40_gb_a100s():
     assert sound_steps("ncp-8.9b", ["train.recompute=selective"], 64, "a100-40")["step"]["cudnn_launches"] == 0
 

@@ -110,9 +110,11 @@ def assert_documents_stand_alone(length, starts, window, key_heads=None):
 def test_a_cpu_attends_within_documents(seed, monkeypatch):
     monkeypatch.setattr(by_document, "BAND_QUERIES", 5)
     monkeypatch.setattr(by_document, "SHARED_TOKENS", 9)
+    by_document._tiles.cache_clear()
     chance = random.Random(seed)
     starts = sorted({0, 31, 62, *chance.sample(range(62), chance.choice([0, 3, 20]))})
-    assert_documents_stand_alone(31, starts, chance.choice([None, 1, 4, 12]), chance.choice([None, 1]))
+    starts = [0, 10, 20, 31, 41, 51, 62] if seed % 4 == 0 else starts
+    assert_documents_stand_alone(31, starts, chance.choice([None, 1, 4, 9, 12]), chance.choice([None, 1]))
 
 
 @pytest.fixture

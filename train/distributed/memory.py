@@ -85,7 +85,11 @@ def _block_bytes(layout: Layout, recompute: str) -> float:
     if recompute == "selective":
         return size * ((3 - model.pre_norm) * model.width + attention)
     if layout.compiled:
-        return size * (2 * model.width + attention + normed + 3 * model.ffn_width)
+        kept = size * (2 * model.width + attention + normed + 3 * model.ffn_width)
+        if layout.recipe.train.float8:  # the matmuls' inputs take a byte each, and the widest is computed again
+            kept -= (size - 1) * 2 * model.width + size * model.ffn_width
+            kept += model.query_width * (1 - size * (degree > 1))
+        return kept
     # Only GPUs have a fused RMSNorm; elsewhere each norm keeps two float32 states.
     return size * (2 * model.width + attention + 4 * model.ffn_width) + normed * (size if layout.is_gpu else 8)
 

@@ -50,7 +50,7 @@ def attention_stats(
         (name, each) for name, each in model.named_modules() if isinstance(each, Attention) and ".blocks." in name
     ]
     sample, hooks = sample.to(device), []
-    chunk: int = model.config.chunk  # type: ignore[union-attr, assignment]
+    chunk: int = model.config.chunk  # type: ignore[assignment]
     rows, real = sample.rows(), sample.labels.real[0]
     for name, layer in layers:
         seen = rows, real
