@@ -56,14 +56,11 @@ class Corpus(DataSet):
         super().__init__(list(opened.held_out), self._packed(self.read(held_out)))
 
     def _end_of_documents(self, config: DataConfig) -> int:
-        eos_id = config.eos_id
-        if eos_id is None and all(each.last_id == self.eos_id for source in self._sources for each in source.shards):
-            eos_id = self.eos_id
-        elif eos_id is None and self.tokenizer:
+        eos_id = self.eos_id if config.eos_id is None else config.eos_id
+        # The Hub is asked only if nothing else says.
+        if config.eos_id is None and self.tokenizer and (eos_id is None or not is_hub_name(self.tokenizer)):
             tokenizer = fetched(self.tokenizer)
             eos_id = tokenizer.eos_id if (ending := self._ending(tokenizer)) is None else ending
-        elif eos_id is None:
-            eos_id = self.eos_id
         if eos_id is None:
             raise InputError("data.mask_documents needs the id that ends a document: set data.eos_id or data.tokenizer")
         if not 0 <= eos_id < self.vocab_size:

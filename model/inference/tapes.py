@@ -9,10 +9,12 @@ from torch import Tensor
 MARGIN = 64
 #: Positions added between two moves of what is kept.
 SLACK = 256
+#: Storage doubles, but by no more places than this.
+MOST_GROWTH = 4096
 
 
 class Tape:
-    """Values [B, place, ...] that read as zeros until written, in storage that doubles as needed."""
+    """Values [B, place, ...] that read as zeros until written, in storage that grows as needed."""
 
     def __init__(self) -> None:
         self.values = torch.empty(0, 0)
@@ -20,7 +22,8 @@ class Tape:
     def reserve(self, like: Tensor, length: int, most: int | None = None) -> None:
         held = self.values.shape[1]
         if held < length:
-            grown = like.new_zeros(len(like), max(length, min(2 * held, most or 2 * held)), *like.shape[2:])
+            wanted = min(2 * held, most or held + MOST_GROWTH)
+            grown = like.new_zeros(len(like), max(length, wanted), *like.shape[2:])
             if held:
                 grown[:, :held] = self.values
             self.values = grown
