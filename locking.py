@@ -123,6 +123,15 @@ class FolderLock:
             cause = f"another job ({_holder(found)}) took it over" if found else f"{self._lease_path} was removed"
             raise InputError(f"this job has lost its lock on {self._folder}: {cause}")
 
+    def holder(self) -> tuple[str, bool] | None:
+        """Who has the lease and whether it lives, without a wait. On another machine, the clock says."""
+        if (lease := self._read_lease()) is None or self._is_a_copy(lease):
+            return None
+        facts = lease.facts
+        if all(facts.get(key) == value for key, value in _place().items()):
+            return _holder(lease), _start_time(facts["pid"]) in (facts["started"], "")
+        return _holder(lease), time.time() - lease.touched / 1e9 < SILENCE_SECONDS
+
     def release(self) -> None:
         self._released.set()
         if self._heartbeat:
@@ -195,11 +204,20 @@ class FolderLock:
             self._lease = found
         return self._lease is not None
 
+    def _is_a_copy(self, lease: _Lease) -> bool:
+        """Whether it was copied along with the folder.
+
+        Either may differ alone: a folder can be mounted in two places, and FUSE numbers inodes on each node.
+        """
+        facts = lease.facts
+        return (
+            bool(facts) and facts.get("inode") != lease.inode and facts.get("path") != str(self._lease_path.resolve())
+        )
+
     def _is_alive(self, lease: _Lease, is_locked: bool) -> bool:
         facts, here = lease.facts, _place()
-        # Either may differ alone: a folder can be mounted in two places, and FUSE numbers inodes on each node.
-        if facts and facts.get("inode") != lease.inode and facts.get("path") != str(self._lease_path.resolve()):
-            return False  # it was copied along with the folder
+        if self._is_a_copy(lease):
+            return False
         if facts.get("machine") == here["machine"]:
             if facts["pids"] == here["pids"]:
                 return _start_time(facts["pid"]) in (facts["started"], "")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from importlib.metadata import version
 from numbers import Real
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ FORMAT_VERSION = 1
 RESAMPLES = 1000
 #: That of lm-eval, so that the same shots are drawn.
 SEED = 1234
+#: A metric of our own: the bits that the right answer costs, over its UTF-8 bytes.
+ANSWER_BITS = "answer_bits_per_byte"
 Results = dict[str, Any]
 
 
@@ -72,10 +75,10 @@ def run_tasks(
     from .eval.harness import Harness, writing_of
 
     require(limit is None or limit >= 1, f"the limit must be at least 1, not {limit}")
-    for name, each in ready.items():  # now, and not hours later
+    check_metrics(chosen, ready)  # now, and not hours later
+    for name, each in ready.items():
         with blaming(name):
             for task in each["tasks"].values():
-                _check_metric(chosen.benchmarks[name].metric, task)
                 if task.get_config("output_type") == "generate_until":
                     writing_of(task.get_config("generation_kwargs") or {}, loaded.context)
     rows = {}
@@ -88,6 +91,8 @@ def run_tasks(
         harness = Harness(loaded, workers, name, batch_tokens, seed)
         with blaming(name):
             found = evaluate(harness, ready[name], limit=limit, bootstrap_iters=RESAMPLES, confirm_run_unsafe_code=True)
+            for leaf, task in ready[name]["tasks"].items() if benchmark.metric == ANSWER_BITS else ():
+                found["results"][leaf] |= _answer_bits(task, found["samples"][leaf])
             rows[name] = _row(benchmark, list(ready[name]["tasks"]), _plain(found)) | {"truncated": harness.truncated}
         on_done(name, rows[name])
     suites = {name: average([rows[row] for row in parts]) | {"tasks": parts} for name, parts in chosen.suites.items()}
@@ -101,7 +106,33 @@ def run_tasks(
     }
 
 
+def check_metrics(chosen: Chosen, ready: dict[str, Any]) -> None:
+    for name, each in ready.items():
+        with blaming(name):
+            for task in each["tasks"].values():
+                _check_metric(chosen.benchmarks[name].metric, task)
+
+
+def _answer_bits(task: Any, samples: list[dict[str, Any]]) -> Results:
+    """The mean over the examples, as lm-eval would key it. Of several right answers, the first counts."""
+    for sample in samples:
+        right, doc = 0, sample["doc"]
+        if task.get_config("output_type") == "multiple_choice":
+            given = task.doc_to_text(doc) if task.multiple_input else task.doc_to_target(doc)
+            given = given[0] if isinstance(given, list) else given
+            right = task.doc_to_choice(doc).index(given) if isinstance(given, str) else given
+        chance, answer = sample["filtered_resps"][right][0], sample["arguments"][right][1]
+        sample[ANSWER_BITS] = -chance / math.log(2) / len(answer.encode())
+    bits = [sample[ANSWER_BITS] for sample in samples]
+    error = stdev(bits) / math.sqrt(len(bits)) if len(bits) > 1 else None
+    return {f"{ANSWER_BITS},none": fmean(bits), f"{ANSWER_BITS}_stderr,none": error}
+
+
 def _check_metric(metric: str | None, task: Any) -> None:
+    if metric == ANSWER_BITS:
+        kind = task.get_config("output_type")
+        require(kind in ("multiple_choice", "loglikelihood"), f"{metric} needs a task that scores answers, not {kind}")
+        return
     stated = [each["metric"] for each in task.get_config("metric_list") or []]
     # A function names its results itself.
     if metric and stated and all(isinstance(each, str) for each in stated) and not task.get_config("process_results"):

@@ -93,9 +93,11 @@ def pairs(config: ModelConfig, rows: int, length: int, compiled: bool, rounds: i
     ends = chance.lognormal(np.log(length / 6), 0.7, rows).clip(8, length).astype(np.int64)
     batch = Batch(documents(rows, length, np.inf), ends * 0, np.stack([ends // 2, ends], 1)).longest_first()
 
+    most = rows // 2 * length if compiled else None
+
     def parts(packs: bool) -> list[Sequences]:
         padded = [trimmed(each, config.chunk) for each in passes.parts(batch, 2)]
-        return [packed(each, config.chunk, compiled) for each in padded] if packs else padded
+        return [packed(each, config.chunk, most) for each in padded] if packs else padded
 
     rivals = {"padded": partial(parts, False), "packed": partial(parts, True)}
     times = seconds({name: partial(passes.step, each) for name, each in rivals.items()}, passes.device, rounds)

@@ -92,6 +92,11 @@ class DataSet(HeldOutSet, ABC):
         self._interleaving = Interleaving([config.weights.get(name, size) for name, size in sizes.items()])
         self._weights = ":".join(map(str, self._interleaving.weights)) if config.weights else "by size"
 
+    @property
+    def rows(self) -> int:
+        """In one pass over all the training data."""
+        return sum(self._sizes)
+
     def _locate(self, position: int) -> tuple[int, int]:
         """The source at this position of the order, and which of its rows."""
         source, drawn = self._interleaving.locate(position)

@@ -3,13 +3,14 @@
 import os
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
 from ..errors import InputError
 
 #: In the order of a project's life. Each is the function of its name in the module of its name.
-COMMANDS = "tokenize data plan fetch train submit sweep compare report concepts eval generate export"
+COMMANDS = "tokenize data plan fetch train submit sweep speedrun status compare report concepts eval generate export"
 
 app = typer.Typer(
     help="Pretrain language models with Next Concept Prediction.\n\nExample: ncp train tiny data.paths=shards/mine",
@@ -18,6 +19,25 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"ncp-pretrain {version('ncp-pretrain')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 for name in COMMANDS.split():
     app.command(name)(getattr(import_module(f".commands.{name}", __package__), name))
 

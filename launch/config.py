@@ -1,9 +1,11 @@
 """The whole recipe: the sections that decide a run, and the one that says where it runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..settings import at_least, positive, require
 from ..train.config import TrainRecipe
+from ..train.eval_config import Scorer
 from .slurm.options import GPU_OPTIONS, Options, gpu_requests, number, parse, seconds, share
 
 #: Slurm holds the lead of a warning in 16 bits.
@@ -111,6 +113,31 @@ class Recipe(TrainRecipe):
     @property
     def ranks_asked_for(self) -> int:
         return self.launch.nproc or 1
+
+    def check_ranks_before_start(self, world: int) -> None:
+        """A parent that is not at hand yet may have any number of heads."""
+        if (degree := self.train.context_parallel) > 1:
+            from ..train.tasks import architecture_from_parent
+
+            if (model := architecture_from_parent(self)) or not self.train.init_from:
+                replace(self, model=model or self.model).check_ranks(world)
+            require(world % degree == 0, f"train.context_parallel ({degree}) must divide the number of ranks ({world})")
+
+    def check_benchmark_names(self) -> None:
+        """For before a wait, as in a queue. It reads none of their data."""
+        for name, section in ("eval", self.eval), ("adapt", self.adapt):
+            if section.has_benchmarks:
+                from ..analysis.eval.task_loading import choose, find_tasks, naming_key
+
+                with naming_key(f"{name}.run_code"):
+                    find_tasks(choose(section.suites, section.tasks).benchmarks, None, section.run_code)
+
+    def scorer(self, ranks: Any, tokenizer: Any, is_resumed: bool) -> Scorer | None:
+        if not self.eval.has_benchmarks:
+            return None
+        from ..analysis.eval.during_training import Benchmarks
+
+        return Benchmarks(self.eval, ranks, tokenizer, is_resumed)
 
     def check(self) -> None:
         super().check()

@@ -14,9 +14,8 @@ import torch
 
 from ..analysis.eval.adaptation import adaptation_report, adaptation_tables
 from ..analysis.eval.evaluation import RESULTS_FILE, Request, evaluate
-from ..analysis.eval.task_loading import choose, load_tasks
+from ..analysis.eval.task_loading import choose, load_tasks, naming_key
 from ..data.shards.manifest import digest
-from ..errors import InputError
 from ..files import write_whole
 from ..model.storage.checkpoint import Checkpoint
 from ..model.storage.loading import context_length, open_base, open_model
@@ -38,11 +37,8 @@ def check_benchmarks(recipe: TrainRecipe) -> None:
     adapt = recipe.adapt
     if not adapt.has_benchmarks:
         return
-    try:
-        with redirect_stdout(sys.stderr):
-            load_tasks(choose(adapt.suites, adapt.tasks).benchmarks, run_code=adapt.run_code)
-    except InputError as error:
-        raise InputError(str(error).replace("pass --run-code", "set adapt.run_code=true")) from None
+    with redirect_stdout(sys.stderr), naming_key("adapt.run_code"):
+        load_tasks(choose(adapt.suites, adapt.tasks).benchmarks, run_code=adapt.run_code)
 
 
 def report_adaptation(recipe: TrainRecipe) -> None:

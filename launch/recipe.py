@@ -207,12 +207,29 @@ def _merged(layers: list[Layer], name: str) -> Recipe:
 
 def _locate(recipe: Recipe, locate: Locate) -> None:
     recipe.data, recipe.adapt = recipe.data.located(locate), recipe.adapt.located(locate)
+    recipe.eval = recipe.eval.located(locate)
     if source := recipe.train.init_from:
         recipe.train.init_from = path_or_name(source, locate)
 
 
+def _with_length_in_steps(layers: list[Layer], name: str) -> Recipe:
+    """Of train.steps and train.tokens, the one that is given last counts. It stands in its layer as train.steps."""
+    recipe = _merged(layers, name)
+    if recipe.train.tokens is None:
+        return recipe
+    source, given = next(
+        (source, each) for source, layer in layers[::-1] if {"steps", "tokens"} & {*(each := layer.get("train") or {})}
+    )
+    if given.get("tokens") is not None:
+        require("steps" not in given, f"{source} has both train.steps and train.tokens; keep one")
+        given["steps"] = recipe.with_tokens_as_steps().steps
+    return _merged([*layers, (source, {"train": {"tokens": None}})], name)  # again, for values that refer to the steps
+
+
 def _not_given(settings: dict[str, Any], layers: list[Layer], more: Sequence[str] = ()) -> dict[str, Any]:
-    given = tuple(f"{key}." for key in chain(more, *(flat(layer) for _, layer in layers)) if "." in key)
+    keys = {key for key in chain(more, *(flat(layer) for _, layer in layers)) if "." in key}
+    # A section that one layer sets to null and a later one fills has only the keys of that one.
+    given = tuple(f"{key}." for key in keys if key in settings or key not in ("model.yarn", "model.llama3_rope"))
     return {key: deepcopy(value) for key, value in settings.items() if not f"{key}.".startswith(given)}
 
 
@@ -230,10 +247,11 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = (), run_code: bool 
     given = {key: value for _, layer in files + typed for key, value in flat(layer).items()}
     if unset := [f"{key}=..." for key, value in given.items() if value == "???"]:
         raise InputError(f"the recipe {name} needs {' '.join(unset)}")
-    recipe = _merged(files + typed, path.stem)
+    recipe = _with_length_in_steps(files + typed, path.stem)
     own_files = [layer for layer in files if Path(layer[0]).parent != BUNDLED]
     untyped = _not_given(recipe.settings(), typed, typed_before)
-    unstated = _not_given(untyped, own_files)
+    # YaRN is the point of a bundled recipe that has it, and so does not yield to the parent's architecture.
+    unstated = _not_given(untyped, own_files, [key for key in given if key.startswith("model.yarn.")])
 
     recorded = flat(files[-1][1]) if run else {}
     lr_of_method = recorded.get(f"adapt.method_lr.{recorded.get('adapt.method')}")

@@ -1,10 +1,10 @@
 """The `adapt` section of a recipe."""
 
-import os
 from dataclasses import dataclass, field, replace
 
 from ..data.config import HeldOutConfig, Locate
 from ..settings import at_least, one_of, positive, require
+from .eval_config import files_among
 
 LORA_TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
 
@@ -50,7 +50,9 @@ class AdaptConfig:
         self.general.check("adapt.general")
 
     def located(self, locate: Locate) -> "AdaptConfig":
-        def places(names: list[str]) -> list[str]:
-            return [path if os.path.isfile(path := locate(name)) else name for name in names]
-
-        return replace(self, general=self.general.located(locate), suites=places(self.suites), tasks=places(self.tasks))
+        return replace(
+            self,
+            general=self.general.located(locate),
+            suites=files_among(self.suites, locate),
+            tasks=files_among(self.tasks, locate),
+        )

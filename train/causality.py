@@ -31,6 +31,10 @@ def _woken(model: nn.Module) -> Iterator[None]:
         shard.zero_()
 
 
+def _names(config: ModelConfig) -> str:
+    return ", ".join(part.class_name for part in config.without_added_losses().parts.values())
+
+
 def refuse_looking_ahead(model: nn.Module, config: ModelConfig, dtype: torch.dtype, ranks: Ranks) -> None:
     """Changes the tokens from each place in a chunk on. The losses before that place must stay as they are."""
     length, generator = CHUNKS * config.chunk + 2, torch.Generator().manual_seed(0)
@@ -43,17 +47,16 @@ def refuse_looking_ahead(model: nn.Module, config: ModelConfig, dtype: torch.dty
     with _woken(model), measuring(model), torch.compiler.set_stance("force_eager"):
         whole, places = losses(length), range(2 * config.chunk, 3 * config.chunk)
         moved = max((losses(same) - whole)[:same].abs().max().item() for same in places)
-    names = ", ".join(part.class_name for name, part in config.parts.items() if name not in config.added_losses)
     with ranks.together():
         require(
             not moved > TOLERANCE[dtype],
             f"a position's prediction depends on later tokens (its loss moved by {moved:.2g}), so the model could "
-            f"cheat. Look at {names}: each may read only its own position or chunk, and earlier ones",
+            f"cheat. Look at {_names(config)}: each may read only its own position or chunk, and earlier ones",
         )
 
 
 def refuse_mixing_positions(model: nn.Module, recipe: TrainRecipe, dtype: torch.dtype, ranks: Ranks) -> None:
-    """A block that mixes positions by itself, as a convolution does, knows of neither documents nor other ranks."""
+    """A part that mixes positions by itself, as a convolution does, knows of neither documents nor other ranks."""
     config, degree = recipe.model, recipe.train.context_parallel
     length, generator = 2 * degree * config.chunk, torch.Generator().manual_seed(0)
     tokens = torch.randint(config.vocab, (1, 2 * length), generator=generator)
@@ -75,6 +78,5 @@ def refuse_mixing_positions(model: nn.Module, recipe: TrainRecipe, dtype: torch.
         for key, gap in gaps.items():
             require(
                 not gap.abs().mean() > TOLERANCE[dtype],
-                f"{key} would change this model's results: {config.parts['block'].class_name} may mix positions "
-                "only by `attend`",
+                f"{key} would change this model's results: {_names(config)} may mix positions only by `attend`",
             )

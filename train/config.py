@@ -13,6 +13,7 @@ from ..model.config import ModelConfig
 from ..model.drafter.config import DraftConfig
 from ..settings import at_least, one_of, positive, require
 from .adapt_config import AdaptConfig
+from .eval_config import EvalConfig, Scorer
 from .graft_config import GraftConfig
 
 
@@ -33,6 +34,8 @@ class RunConfig:
 class TrainConfig:
     #: Optimiser steps in the whole run. It may be raised to extend a run.
     steps: int = 1000
+    #: A budget in place of `steps`, such as 10e9: the fewest steps of `batch_size` x `data.seq_len` that hold it.
+    tokens: float | None = None
     #: Save and pause after this step. The schedule is unchanged.
     stop_at: int | None = None
     #: Sequences in one step, over all ranks. It need not be a multiple of their number.
@@ -95,7 +98,7 @@ class TrainConfig:
             f"train.micro_batch_size must be at least 1, auto or null, not {size}",
         )
         at_least("train", self, 0, "start_step")
-        positive("train", self, "timeout_minutes")
+        positive("train", self, "timeout_minutes", "tokens")
         one_of("train.init_with", self.init_with, "weights", "optimizer", "progress")
         one_of("train.precision", self.precision, "auto", "bf16", "float32")
         one_of("train.kernels", self.kernels, "auto", "torch")
@@ -304,6 +307,7 @@ class TrainRecipe:
     optim: OptimConfig = field(default_factory=OptimConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
     provenance: Provenance = field(
         default_factory=Provenance, compare=False, repr=False, metadata={"omegaconf_ignore": True}
     )
@@ -322,6 +326,18 @@ class TrainRecipe:
     @property
     def tokens_a_step(self) -> int:
         return self.train.batch_size * self.data.seq_len
+
+    def with_tokens_as_steps(self) -> TrainConfig:
+        """A run knows its length in steps alone."""
+        if self.train.tokens is None:
+            return self.train
+        positive("train", self.train, "tokens")
+        return replace(self.train, tokens=None, steps=math.ceil(self.train.tokens / max(self.tokens_a_step, 1)))
+
+    def scorer(self, ranks: Any, tokenizer: Any, is_resumed: bool) -> Scorer | None:
+        """What runs the `eval` section's benchmarks. That code lies above this folder, so `launch` brings it."""
+        require(not self.eval.has_benchmarks, "eval.suites and eval.tasks need a recipe from ncp.launch.load_recipe")
+        return None
 
     @property
     def has_base(self) -> bool:
@@ -358,7 +374,7 @@ class TrainRecipe:
     def with_stated_keys(self, architecture: ModelConfig) -> ModelConfig:
         """A bundled recipe's model section yields to the model that a run starts from, and the user's keys do not."""
         given, stated = asdict(architecture), self.stated_model()
-        if self.model.yarn and not architecture.yarn:  # in a bundled recipe too, where it is the point of the run
+        if self.model.yarn and not architecture.yarn:  # with the defaults of the keys that are not stated
             stated["yarn"] = asdict(self.model.yarn)
         for key in "yarn", "llama3_rope", "parts":
             stated |= {key: (given[key] or {}) | stated[key]} if stated.get(key) is not None else {}
@@ -415,6 +431,8 @@ class TrainRecipe:
             (self.train.init_with == "progress", "the step is the parent's", ["train.start_step"]),
             (not (self.data.mix or self.data.held_out.mix), "there is no mix file", ["data.mix_"]),
             (not self.data.mask_documents, "data.mask_documents is false", ["data.eos_id"]),
+            (bool(self.data.pairs), "pairs end as their tokenizer says", ["data.eos_id"]),
+            (not self.eval.has_benchmarks, "eval.suites and eval.tasks are empty", ["eval."]),
             (not self.log.wandb_project, "log.wandb_project is null", ["log.wandb_entity"]),
         ]
         return {key: reason for applies, reason, keys in reasons if applies for key in keys}
@@ -425,6 +443,10 @@ class TrainRecipe:
         require(
             self.adapt.method is None or self.draft.layers is None,
             "a run either adapts a model (adapt.method) or trains a drafter (draft.layers): set one of them to null",
+        )
+        require(
+            self.draft.layers is None or not self.eval.has_benchmarks,
+            "a drafter leaves its model as it is, so eval.suites and eval.tasks would measure nothing",
         )
         if self.graft.is_set:
             require(self.train.init_from, "a graft builds on a trained plain model: name one in train.init_from")

@@ -32,7 +32,7 @@ class RunFolder:
         self._about, self._remote_facts = self.path / "run.json", self.path / "remote-shards.json"
         self.lock = FolderLock(self.path, "run")
 
-    def claim(self) -> None:
+    def claim(self, advice: str = "choose another run.dir") -> None:
         """Keeps other jobs out until `lock.release`, or the death of this process."""
         self.check_is_ours()
         with writing(self.path):
@@ -40,7 +40,7 @@ class RunFolder:
         try:
             self.lock.acquire()
         except Taken as taken:
-            raise InputError(f"{taken}; choose another run.dir") from None
+            raise InputError(f"{taken}; {advice}") from None
 
     def about(self) -> dict[str, Any]:
         """The format version, the run's id, whether it has ever saved, and what `describe` added."""
@@ -111,7 +111,16 @@ class RunFolder:
         write_whole(self.metrics, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step))
 
     def append(self, row: dict[str, Any]) -> None:
-        # JSON has no NaN, and strict readers refuse it.
-        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
         with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite) + "\n")
+            file.write(json.dumps(_finite(row)) + "\n")
+
+    def add_to_row(self, bare: dict[str, Any], values: dict[str, float]) -> None:
+        """To that of the step of `bare`, which stands in if the step has none."""
+        rows = {bare["step"]: bare} | {row["step"]: row for row in self.rows()}
+        rows[bare["step"]] = rows[bare["step"]] | _finite(values)
+        write_whole(self.metrics, "".join(json.dumps(rows[step]) + "\n" for step in sorted(rows)))
+
+
+def _finite(row: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN, and strict readers refuse it."""
+    return {key: value if math.isfinite(value) else None for key, value in row.items()}

@@ -4,8 +4,9 @@ import math
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import asdict
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, replace
+from functools import partial
 from threading import Event
 from typing import Any
 
@@ -41,6 +42,7 @@ def train(recipe: TrainRecipe, most_steps: int | None = None) -> int:
         "RANK" in os.environ or recipe.ranks_asked_for == 1,
         f"launch.nproc is {recipe.ranks_asked_for}, but train() is one rank: start this script with torchrun",
     )
+    recipe = replace(recipe, train=recipe.with_tokens_as_steps())
     load_parts(recipe.model)
     recipe.check()
     refuse_branch_in_place(recipe)
@@ -56,6 +58,7 @@ def train(recipe: TrainRecipe, most_steps: int | None = None) -> int:
 
 def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
     folder = RunFolder(str(recipe.run.dir))
+    has_begun = Event()
     with ExitStack() as stack:
         stop = stack.enter_context(stop_requests())
         ranks = stack.enter_context(join_ranks(recipe.train.shard_size, recipe.train.timeout_minutes))
@@ -65,6 +68,7 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
                 folder.claim()
                 stack.callback(folder.lock.release)
                 folder.describe()
+                stack.push(partial(_note_error, folder, has_begun))
         run_id = ranks.from_leader(lambda: folder.about()["id"])
         with ranks.together():
             folder.check_is_shared(run_id)
@@ -87,6 +91,7 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
         with ranks.together():
             if ranks.is_leader:
                 trainer.announce(folder, start)
+                has_begun.set()
                 reporter = stack.enter_context(Reporter(recipe, folder, trainer.step, trainer.objective.names[0]))
         del start  # and with it the files that it has open
         profiler = StepProfiler(recipe.log.profile_at if ranks.is_leader else None, folder.path / "profile")
@@ -98,13 +103,21 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
         return trainer.step
 
 
+def _note_error(folder: RunFolder, has_begun: Event, _: object, error: BaseException | None, __: object) -> None:
+    """For `ncp status`. A command that is refused leaves a run that has saved as it was."""
+    with suppress(InputError, OSError):
+        if isinstance(error, Exception) and (has_begun.is_set() or not folder.about()["has_saved"]):
+            folder.lock.check()
+            folder.describe(error=str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")
+
+
 def _take_back_extension(folder: RunFolder, start: Start) -> None:
     """One that failed before it saved must not cost the finished run its result."""
     if any(row["step"] > start.step for row in folder.rows()):
         folder.lock.sign()
         write_whole(folder.recipe, start.recipe.to_yaml())
         folder.forget_after(start.step)
-        folder.describe(history=asdict(start.history), failure=None)
+        folder.describe(history=asdict(start.history), failure=None, error=None)
 
 
 def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | None, profiler: StepProfiler) -> None:
@@ -125,8 +138,8 @@ def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | Non
             measured = trainer.train_on(batch, ahead.send)
             stopping, saving, save_failed = ahead.receive()
 
-            inspections = trainer.measurements()
-            logs = is_due(trainer.step, recipe.log.every) or trainer.step == last_step or bool(inspections)
+            inspections, scores = trainer.measurements(), trainer.scores_are_due
+            logs = is_due(trainer.step, recipe.log.every) or trainer.step == last_step or bool(inspections) or scores
             row = {name: value.item() for name, value in measured.items()} if logs else {}
             trainer.seconds += time.perf_counter() - started
             if logs:
@@ -140,9 +153,15 @@ def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | Non
             if logs or save_failed:
                 with ranks.together():
                     if row and reporter is not None:
-                        reporter.record(row)
+                        reporter.record(row, is_whole=not scores)
                     trainer.checkpoints.raise_failure()
                 _stop_if_diverged(trainer, row)
+            if scores:
+                _save(trainer, wait=True)  # so that not even a crash in a benchmark costs a step, or comes again
+                found = trainer.scores(stop.is_set)
+                with ranks.together():
+                    if reporter is not None:
+                        reporter.add_scores(row, found)
             if logs or ranks.world == 1:  # where asking costs nothing, a late request need not wait a step
                 stopping, saving = map(bool, ranks.total(stop.is_set(), trainer.checkpoints.is_due(trainer.step)))
             if stopping and reporter is not None:

@@ -65,20 +65,26 @@ def split(
     return Split(whole.split(rows), [each * (piece is None or piece.number == 0) for each in objective.counts(whole)])
 
 
+def _eighth_of(whole: int, needed: int) -> int:
+    return next((size for size in (whole * each // 8 for each in EIGHTHS) if size >= needed), whole)
+
+
 def trimmed(part: Sequences, chunk: int) -> Sequences:
     """Drops padding that all the rows have, which changes no loss."""
     whole, needed = part.tokens.shape[1], max(int(part.labels.real.sum(1).max()), 2 * chunk)
-    length = next((size for size in (whole * each // 8 for each in EIGHTHS) if size >= needed), whole)
+    length = _eighth_of(whole, needed)
     return part.mapped(lambda each: each[:, : _rounded_up(length, part.piece, chunk)].contiguous())
 
 
-def packed(part: Sequences, chunk: int, is_compiled: bool) -> Sequences:
-    """Padded rows as the documents of one row, if that has fewer tokens. It changes no loss either."""
+def packed(part: Sequences, chunk: int, most: int | None = None) -> Sequences:
+    """Padded rows as the documents of one row, if that has fewer tokens. It changes no loss either.
+
+    For compiled blocks, its length is one of a few eighths of `most`.
+    """
     real = part.labels.real
     places = torch.from_numpy(aligned_places(real.sum(1).numpy()[real.any(1).numpy()], chunk))
     length = max(int(places[-1]) + 1 if len(places) else 0, 2 * chunk)
-    if is_compiled:  # powers of two and one size between them, as each is compiled on its own
-        length += -length % (1 << max((length - 1).bit_length() - 2, 0))
+    length = length if most is None else _eighth_of(most, length)
     if (length := _rounded_up(length, part.piece, chunk)) > PACKED_SHARE * real.numel():
         return part
 

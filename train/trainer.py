@@ -1,5 +1,6 @@
 """The parts of a run, and what they do at one step."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -27,7 +28,7 @@ from .config import described, is_due
 from .distributed.float8 import use_float8
 from .distributed.hardware import describe_job, keep_freed_memory, peak_flops
 from .distributed.ranks import Ranks
-from .distributed.sharding import compute_dtype, fill_shards, prepare
+from .distributed.sharding import compute_dtype, fill_shards, prepare, whole_copy
 from .distributed.tuning import settle
 from .folder import FORMAT_VERSION, RunFolder
 from .masking import MaskTally
@@ -100,9 +101,14 @@ class Trainer:
         self.checkpoints = Checkpointer(folder, recipe.checkpoint, ranks, files | code_files(recipe.model))
         if recipe.model.without_added_losses().parts and not task.freezes:
             refuse_looking_ahead(self.model, recipe.model, self.dtype, ranks)
-        if "block" in recipe.model.parts and (recipe.data.mask_documents or ranks.piece) and not recipe.draft.layers:
+        if (
+            recipe.model.without_added_losses().parts
+            and (recipe.data.mask_documents or ranks.piece)
+            and not recipe.draft.layers
+        ):
             refuse_mixing_positions(self.model, recipe, self.dtype, ranks)
 
+        self.scorer = recipe.scorer(ranks, tokenizer, start.resumed is not None)
         validator_of = partial(
             Validator, objective=self.objective, config=config, ranks=ranks, chunk=recipe.model.chunk
         )
@@ -131,6 +137,7 @@ class Trainer:
             data=digest(self.dataset.identity() | {"run.seed": ""}),
             history=asdict(self.history),
             failure=None,
+            error=None,
         )
         layout = f"{ranks.replicas} x {ranks.shards}" if ranks.replicas > 1 else str(ranks.world)
         micro_batches, rows = micro_batch_rows(self.config, ranks.world)
@@ -174,7 +181,8 @@ class Trainer:
         if batch.is_padded:
             micro_batches = [trimmed(each, chunk) for each in micro_batches]
         if batch.is_padded and recipe.data.mask_documents and self.task.packs_pairs:
-            micro_batches = [packed(each, chunk, self.config.compiles_on(ranks.device.type)) for each in micro_batches]
+            most = parts.micro_batches[0].tokens.numel() if self.config.compiles_on(ranks.device.type) else None
+            micro_batches = [packed(each, chunk, most) for each in micro_batches]
         return Split(micro_batches, parts.counts, self.masks.counts(batch if ranks.counts_rows else None))
 
     def train_on(self, parts: Split, before_last: Callable[[], None]) -> dict[str, Tensor]:
@@ -225,6 +233,22 @@ class Trainer:
         """The slower ones that are due at this step."""
         validates = self.step == self.recipe.train.steps or is_due(self.step, self.recipe.log.validate_every)
         return [*[self.task.validate] * validates, *self.task.inspections(self.step, self.sample)]
+
+    @property
+    def scores_are_due(self) -> bool:
+        is_last = self.step == self.recipe.train.steps
+        return self.scorer is not None and (is_last or is_due(self.step, self.recipe.eval.every))
+
+    def scores(self, is_stopping: Callable[[], bool]) -> dict[str, float]:
+        """On a copy of the model, whole on each rank, which benchmarks can give rows of any shape."""
+        assert self.scorer is not None
+        copy = partial(whole_copy, self.model, type(self.task)(self.recipe).model, self.dtype, self.ranks)
+        try:
+            return self.scorer(copy, max(self.recipe.data.seq_len, self.history.context), is_stopping)
+        finally:
+            del copy
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def save(self) -> None:
         """Starts to save the present step, unless it is saved already."""

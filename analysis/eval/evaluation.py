@@ -51,6 +51,8 @@ class Request:
     precision: str | None = None
     tokenizer: str | None = None
     trust_code: bool = False
+    #: Whether each example's output goes into a folder.
+    keeps_samples: bool = True
 
 
 class Evaluation:
@@ -105,7 +107,8 @@ class Evaluation:
 
         def keep(name: str, row: Results) -> None:
             """After each task, so that a job that is cut off leaves those before it."""
-            assert out is not None
+            if out is None:
+                return
             file = f"{len(results['tasks']) + 1:02d}-{_file_name(name)}.jsonl"
             write_whole(out / file, "".join(json.dumps(each) + "\n" for each in row.pop("samples")))
             row["samples_file"], results["tasks"][name] = file, row
@@ -127,7 +130,7 @@ class Evaluation:
         try:
             if self.request.out is not None:
                 self.request.out.mkdir(parents=True, exist_ok=True)
-            elif self.tasks:
+            elif self.tasks and self.request.keeps_samples:
                 stem = f"{_file_name(Path(self.request.model).name)}-{time.strftime('%Y%m%d-%H%M%S')}"
                 for attempt in count(1):
                     with suppress(FileExistsError):

@@ -79,6 +79,13 @@ def _benchmarks(results: Results) -> Table:
     return Table("Benchmarks", ["task", "shots", "examples", "metric", "score"], rows, caption)
 
 
+def scores_by_step(scores: dict[int, dict[str, float]]) -> Table:
+    keys = list(dict.fromkeys(key for row in scores.values() for key in row))
+    rows = [[f"{step:,}", *(number(row.get(key), ".4f") for key in keys)] for step, row in scores.items()]
+    header = ["step", *(key.removeprefix("eval/") for key in keys)]
+    return Table("Checkpoints", header, rows, "They are in the run's metrics.jsonl now, and `ncp report` draws them.")
+
+
 def evaluation_tables(results: Results) -> list[Table]:
     """A figure after ± is a standard error."""
     losses = results["losses"]

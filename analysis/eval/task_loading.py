@@ -49,10 +49,17 @@ def blaming(task: str) -> Iterator[None]:
         raise InputError(f"the task {task} failed with {cause}{advice}") from error
 
 
-def load_tasks(
-    benchmarks: Mapping[str, Benchmark], task_folder: str | Path | None = None, run_code: bool = False
-) -> dict[str, dict[str, Any]]:
-    """What lm-eval's `evaluate` takes, for each benchmark. This is where data sets are downloaded."""
+@contextmanager
+def naming_key(key: str) -> Iterator[None]:
+    """For benchmarks that a recipe names, where a key stands for the option."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error).replace("pass --run-code", f"set {key}=true")) from None
+
+
+def find_tasks(benchmarks: Mapping[str, Benchmark], task_folder: str | Path | None, run_code: bool) -> Any:
+    """Checks their names, and reads none of their data. Returns lm-eval's manager of them."""
     harness = needed("lm_eval.tasks")
     _keep_libraries_quiet()
     folder = None if task_folder is None else Path(task_folder).expanduser()
@@ -71,6 +78,14 @@ def load_tasks(
         _check_code(name, run_code, any(config and config.get("unsafe_code") for config in configs))
         is_single = each.task in index and index[each.task].kind.name == "TASK"
         require(is_single or not (each.settings or each.subsets), f"{name}: settings and subsets need one named task")
+    return manager
+
+
+def load_tasks(
+    benchmarks: Mapping[str, Benchmark], task_folder: str | Path | None = None, run_code: bool = False
+) -> dict[str, dict[str, Any]]:
+    """What lm-eval's `evaluate` takes, for each benchmark. This is where data sets are downloaded."""
+    manager = find_tasks(benchmarks, task_folder, run_code)
     if run_code:
         os.environ["HF_ALLOW_CODE_EVAL"] = "1"
     return {name: _load(manager, name, each, run_code) for name, each in benchmarks.items()}

@@ -26,7 +26,10 @@ ROUND = 8
 
 
 class WorkerPool:
-    def __init__(self, model: LanguageModel, ranks: "Ranks | None" = None) -> None:
+    def __init__(
+        self, model: LanguageModel, ranks: "Ranks | None" = None, between_batches: Callable[[], None] = lambda: None
+    ) -> None:
+        self.between_batches = between_batches
         self.model, self.ranks = model, ranks if ranks is not None and ranks.world > 1 else None
 
     def lead(self, plan: Callable[[], T]) -> T | None:
@@ -69,9 +72,14 @@ class WorkerPool:
 
     def _work(self, job: Job[T]) -> T | InputError:
         try:
+            self.between_batches()
             with torch.no_grad():
                 return job(self.model)
         except InputError as error:
             return error
         except torch.OutOfMemoryError:
             return InputError("the GPU ran out of memory: lower --batch-tokens")
+        except Exception as error:  # the other ranks would wait for this one
+            if self.ranks is None:
+                raise
+            return InputError(f"rank {self.ranks.rank} failed with {error!r}")

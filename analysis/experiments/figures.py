@@ -19,7 +19,7 @@ Figure = Any
 #: Marks the files written here, which alone may be written over.
 SIGNATURE = "Written by ncp report"
 WIDTH = 11
-MOST_POINTS = 300
+MOST_POINTS, MOST_PANELS = 300, 36
 COLOURS = ("#222222", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f3c8d", "#8c8c8c", "#8c564b")
 STYLE = {
     "text.parse_math": False,  # a $ in a name is a $
@@ -105,22 +105,36 @@ def loss(groups: Sequence[Group], target: float | None) -> Figure | None:
     return figure
 
 
-def training(group: Group) -> Figure | None:
-    terms = [
-        key
-        for row in group.runs[0].rows[:1]
-        for key in row
-        if key.startswith("loss/") and key[5:] not in ("z", "total")
-    ]
-    keys = *terms, "grad_norm", "lr", "tokens_per_s"
-    curves = {key: curve for key in keys if len((curve := _curve(group, key))[0])}
+def _curves(groups: Sequence[Group], titles: dict[str, str], marker: str | None = None) -> Figure | None:
+    """A panel for each of these keys that was logged, with a line for each group that has it."""
+    curves = {key: [_curve(group, key) for group in groups] for key in titles}
+    curves = {key: each for key, each in curves.items() if any(len(tokens) for tokens, _ in each)}
     if not curves:
         return None
     figure, axes = _panels(len(curves), 3, 2.1)
-    for panel, (key, curve) in zip(axes, curves.items(), strict=True):
-        panel.plot(*curve, color=COLOURS[1])
-        panel.set(title=key, xlabel="tokens")
+    lines = {}
+    for panel, (key, of_groups) in zip(axes, curves.items(), strict=True):
+        for index, (group, curve) in enumerate(zip(groups, of_groups, strict=True)):
+            if len(curve[0]):
+                lines[group.name] = panel.plot(*curve, marker=marker, **_look(index if len(groups) > 1 else 1))[0]
+        panel.set(title=_label(titles[key]), xlabel="tokens")
+    if len(groups) > 1:
+        _legend(figure, lines)
     return figure
+
+
+def _keys(groups: Sequence[Group], prefix: str) -> list[str]:
+    rows = (row for group in groups for run in group.runs for row in run.rows)
+    return list(dict.fromkeys(key for row in rows for key in row if key.startswith(prefix)))
+
+
+def training(groups: Sequence[Group]) -> Figure | None:
+    terms = [key for key in _keys(groups, "loss/") if key not in ("loss/z", "loss/total")]
+    return _curves(groups, {key: key for key in (*terms, "grad_norm", "lr", "tokens_per_s")})
+
+
+def by_key(groups: Sequence[Group], prefix: str) -> Figure | None:
+    return _curves(groups, {key: key.removeprefix(prefix) for key in _keys(groups, prefix)[:MOST_PANELS]}, ".")
 
 
 def ladder(result: Result) -> Figure | None:

@@ -22,7 +22,7 @@ from ...train.config import TrainRecipe, flat, is_code_file
 from ...train.config import differences as changed_values
 from ...train.folder import RunFolder
 from ...train.history import first_format_history
-from .sweep_index import Entry, read_index
+from .sweep_index import SPEEDRUN_STAGES, Entry, read_index
 
 LOSS = "val/ntp"
 #: What a run spends, and how each is named for people.
@@ -31,7 +31,7 @@ _FIELDS = {"token": "tokens", "flop": "flops", "time": "seconds"}
 _NAMING = ("run.name", "run.dir", "run.seed")
 #: These may change a run's speed, but not what it computes.
 _INCIDENTAL = (
-    *("launch.", "log.", "checkpoint.", "train.stop_at", "train.timeout_minutes", "train.micro_batch_size"),
+    *("launch.", "log.", "eval.", "checkpoint.", "train.stop_at", "train.timeout_minutes", "train.micro_batch_size"),
     "train.context_parallel",
     *("train.kernels", "train.compile", "train.recompute", "train.shard_size", "train.reshard", "train.trust_code"),
 )
@@ -150,6 +150,7 @@ class Group:
 
 def _runs_in(path: Path) -> list[Run]:
     require(path.is_dir(), f"there is no run or sweep folder at {path}")
+    path = main if read_index(main := path / SPEEDRUN_STAGES[-1]) and not read_index(path) else path
     if entries := read_index(path):
         started = [each for each in entries if "held_out" in RunFolder(path / each.folder).about()]
         require(started, f"no run of the sweep in {path} has started")

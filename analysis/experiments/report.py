@@ -14,9 +14,12 @@ from ...train.config import setting_text
 from ..table import Table, number, printable
 from . import figures
 from .compare import change_notes, compare
-from .records import Group, shown
-from .tables import differences_table, probes_table, result_tables, rungs_table
+from .records import LOSS, Group, shown
+from .tables import differences_table, probes_table, result_tables, rungs_table, scores_table
+from .verdict import verdict
 
+#: A comparison of more groups is clearer as a table.
+MOST_IN_WORDS = 4
 _HEAD = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -30,6 +33,7 @@ h1, h2, p {{ overflow-wrap: anywhere }}
 h2 {{ margin-top: 2.2rem; font-size: 1.2rem; border-bottom: 1px solid #ddd }}
 img {{ width: 100% }}
 p {{ color: #555 }}
+p.verdict {{ color: #222; font-size: 1.1rem }}
 p.note {{ color: #222; background: #fff6dd; padding: .4rem .7rem }}
 div {{ overflow-x: auto }}
 summary {{ cursor: pointer; margin-top: .8rem }}
@@ -140,10 +144,20 @@ def _add_routes(page: Page, groups: Sequence[Group]) -> None:
         page.folded(group.name, page.image(f"routes-{index}", figure), len(drawn) <= 2 or group.name == "ncp")
 
 
-def build_report(groups: Sequence[Group], baseline: str | None = None, spans: Table | None = None) -> Page:
+def build_report(
+    groups: Sequence[Group],
+    baseline: str | None = None,
+    spans: Table | None = None,
+    scope: Sequence[str] = (),
+    more: Sequence[Table] = (),
+) -> Page:
+    """`scope` follows the verdict, and `more` comes before the recipes."""
     result = compare(groups, baseline) if len(groups) > 1 else {}
     page = Page(f"Comparison with {result['baseline']}" if result else groups[0].name)
     target = next((each["final_loss"] for each in result.get("groups", []) if each["name"] == result["baseline"]), None)
+    if paragraphs := verdict(groups, result) if len(groups) <= MOST_IN_WORDS else []:
+        page.parts += [_tag("h2", "Verdict"), *(_tag("p", each, ' class="verdict"') for each in paragraphs)]
+    page.parts += [_tag("p", each) for each in scope]
     with figures.drawing():
         if result:
             _add_comparison(page, groups, result)
@@ -151,8 +165,10 @@ def build_report(groups: Sequence[Group], baseline: str | None = None, spans: Ta
             page.parts += [_tag("p", note, ' class="note"') for note in change_notes(groups[0].runs)]
             page.table(_runs_table(groups))
         page.plot("loss", figures.loss(groups, target), "Held-out loss", "Each line is the mean over a run's seeds.")
-        if not result:
-            page.plot("training", figures.training(groups[0]), "Training")
+        page.plot("sources", figures.by_key(groups, f"{LOSS}/"), "Held-out loss by source")
+        page.table(scores_table(groups))
+        page.plot("benchmarks", figures.by_key(groups, "eval/"))
+        page.plot("training", figures.training(groups), "Training")
         page.table(probes_table(groups))
         page.plot("probes", figures.probes(groups))
         if spans is not None:
@@ -160,6 +176,8 @@ def build_report(groups: Sequence[Group], baseline: str | None = None, spans: Ta
         page.plot("attention", figures.attention(groups), "Attention logits")
         _add_routes(page, groups)
 
+    for table in more:
+        page.table(table)
     page.parts.append(_tag("h2", "Recipes"))
     if result:
         for table in differences_table(result), _runs_table(groups):

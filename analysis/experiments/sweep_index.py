@@ -10,6 +10,8 @@ from ...settings import require
 
 FORMAT_VERSION = 1
 INDEX = "sweep.json"
+#: The sweeps in a speedrun's folder.
+SPEEDRUN_STAGES = "rates", "main"
 
 RUNGS = {
     "plain": "the token layers alone",

@@ -121,6 +121,13 @@ def latest_mean(group: Group, prefix: str) -> dict[str, float]:
     )
 
 
+def scores_table(groups: Sequence[Group]) -> Table:
+    scores = [latest_mean(group, "eval/") for group in groups]
+    rows = [[key, *(number(each.get(key), ".4f") for each in scores)] for key in sorted(set().union(*scores))]
+    caption = "The last scores, averaged over the seeds. @N marks those on the first N examples of each task."
+    return Table("Benchmarks", ["benchmark", *(group.name for group in groups)], rows, caption)
+
+
 def probes_table(groups: Sequence[Group]) -> Table:
     rows = [
         [

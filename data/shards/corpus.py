@@ -106,11 +106,11 @@ class Corpus(DataSet):
             for name, shards, size, read in entries
         ]
         lines.append(f"held out: {len(self._held_out.tokens):,} windows of {self.seq_len:,} tokens")
-        if self._packing is not None and (real := self._held_out.real) is not None and real.size:
-            lines.append(
-                f"documents end in id {self._packing[0]}: {len(document_spans(real)) / len(real):.1f} a held-out "
-                f"window, whose padding displaces {1 - real.mean():.2%} of the tokens"
-            )
+        if self._packing is not None:
+            lines.append(f"documents end in id {self._packing[0]}")
+        if (real := self._held_out.real) is not None and real.size:
+            count, displaced = len(document_spans(real)) / len(real), 1 - real.mean()
+            lines[-1] += f": a held-out window has {count:.1f}, whose padding displaces {displaced:.2%} of its tokens"
         return lines
 
     def tokenizer_to_keep(self, of_model: KeptTokenizer) -> KeptTokenizer:

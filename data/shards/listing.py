@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 from ...errors import InputError
-from ..config import DataConfig, HeldOutConfig, is_remote
+from ..config import DataConfig, HeldOutConfig, is_data_set, is_remote
 from ..prefetch import map_ahead
 from ..remote.facts import RemoteFacts
 from ..remote.storage import THREADS, distinct, is_web, list_folder, match, reach_host, read_all
 from .manifest import HELD_OUT_FOLDER, MANIFEST_FILE, Manifest, read_manifest
+from .parts import refuse_missing_parts
 
 SHARD_ENDINGS = (".npy", ".bin")
 _DOCUMENT_ENDINGS = (".txt", ".md", ".json", ".jsonl", ".csv", ".parquet", ".arrow", ".gz", ".zst", ".zstd")
@@ -29,6 +30,11 @@ def held_out_files(config: DataConfig, facts: RemoteFacts | None = None) -> dict
     held_out = config.held_out
     tokenizer = held_out.mix_tokenizer or config.mix_tokenizer or config.tokenizer
     return _files(held_out, "held_out", held_out.mix_base or config.mix_base, tokenizer, facts or RemoteFacts())
+
+
+def names_shards(pattern: str) -> bool:
+    """And not text."""
+    return not is_data_set(pattern) and any(_shards_at(path) for path in match(pattern))
 
 
 def manifest_folder(path: str) -> str:
@@ -109,6 +115,7 @@ def _shards_at(path: str) -> list[str]:
     if path.lower().endswith(SHARD_ENDINGS) and not os.path.isdir(path):
         return [path]
     below = [f"{path.rstrip('/')}/{MANIFEST_FILE}"] if is_web(path) else list_folder(path) or []
+    refuse_missing_parts(path, below)
     files = {file for file in below if file.lower().endswith(SHARD_ENDINGS)}
     for folder, name in map(posixpath.split, below):
         if name == MANIFEST_FILE and (manifest := _finished_manifest(folder)):

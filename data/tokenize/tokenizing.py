@@ -12,6 +12,7 @@ import numpy as np
 
 from ...errors import InputError
 from ..shards.manifest import DRAFT_FILE, TOKENIZER_FILE, Manifest, read_manifest
+from ..shards.parts import Part
 from .documents import Input, Selection
 from .encoding import encode_documents
 from .stream import Bookmark, DocumentStream
@@ -57,12 +58,16 @@ def tokenize_to_shards(
     settings: Settings,
     on_bad_record: Callable[[str], None] | None = None,
     on_progress: Callable[[Manifest, Bookmark], None] = lambda manifest, bookmark: None,
+    part: Part | None = None,
 ) -> Manifest:
     """Write the folder, or finish it. Without `on_bad_record`, a bad record stops the run."""
-    stream = DocumentStream(inputs, settings.held_out, on_bad_record)
+    whole = stream = DocumentStream(inputs, settings.held_out, on_bad_record)
     try:
+        if part is not None:
+            stream, folder = DocumentStream(part.of(inputs), settings.held_out, on_bad_record), part.below(folder)
         with claim(folder):
-            manifest = _earlier_work(folder, stream, settings) or _begin(folder, stream, settings)
+            # A new tokenizer learns from all the inputs, so that every part gets the same one.
+            manifest = _earlier_work(folder, stream, settings) or _begin(folder, whole, settings)
             if not manifest.finished:
                 _write(folder, manifest, stream, settings, on_progress)
             return manifest

@@ -2,7 +2,7 @@ import json
 import sys
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -25,6 +25,9 @@ def eval(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new folder for the results; with tasks, one under evals/.")
     ] = None,
+    checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Score every checkpoint that the run has kept, into its metrics.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")] = False,
     limit: Annotated[
         int | None, typer.Option(min=1, help="At most this many windows, documents or examples of each.")
@@ -52,8 +55,9 @@ def eval(
     from ..local import become_ranks, is_worker
 
     become_ranks(LaunchConfig(nproc), sys.argv[1:])
+    from ...analysis.eval.checkpoints import score_checkpoints
     from ...analysis.eval.evaluation import Request, evaluate
-    from ...analysis.eval.tables import evaluation_tables
+    from ...analysis.eval.tables import evaluation_tables, scores_by_step
     from ...train.distributed.ranks import join_ranks
 
     request = Request(
@@ -78,8 +82,11 @@ def eval(
     )
     # Some tasks print.
     with redirect_stdout(sys.stderr), join_ranks(None, PATIENCE_MINUTES) if is_worker() else nullcontext() as ranks:
-        results = evaluate(request, ranks)
+        results: Any = (score_checkpoints if checkpoints else evaluate)(request, ranks)
     if results is None:
+        return
+    if checkpoints:
+        print(json.dumps(results, indent=2) if as_json else scores_by_step(results).text())
         return
     print(json.dumps(results, indent=2) if as_json else "\n\n".join(each.text() for each in evaluation_tables(results)))
     if results["out"] and not as_json:

@@ -50,7 +50,7 @@ def fetch(
         if loaded.train.init_from:
             _fetch_model(loaded.train.init_from, loaded.train.trust_code)
         _fetch_tokenizer(loaded.data.tokenizer)
-        _fetch_for_adaptation(loaded)
+        _fetch_pairs_and_benchmarks(loaded)
         try:
             _fetch_shards(loaded, data and data.expanduser().absolute())
         except OSError as error:
@@ -73,13 +73,17 @@ def _fetch_tokenizer(name: str | None) -> None:
         print(f"tokenizer {name}: {load_tokenizer(name).size:,} ids")
 
 
-def _fetch_for_adaptation(recipe: "Recipe") -> None:
+def _fetch_pairs_and_benchmarks(recipe: "Recipe") -> None:
+    from ...analysis.eval.task_loading import choose, load_tasks
     from ...data.pairs.reading import inputs_of
     from ..endings import check_benchmarks
 
     for name, pairs in recipe.data.pairs.items():
         for each in inputs_of(pairs):
             print(f"pairs {name}: {each.name}")
+    if recipe.eval.has_benchmarks:
+        load_tasks(choose(recipe.eval.suites, recipe.eval.tasks).benchmarks, None, recipe.eval.run_code)
+        print(f"benchmarks: {', '.join(recipe.eval.suites + recipe.eval.tasks)}")
     if recipe.adapt.has_benchmarks:
         check_benchmarks(recipe)
         print(f"benchmarks: {', '.join(recipe.adapt.suites + recipe.adapt.tasks)}")

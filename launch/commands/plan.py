@@ -1,53 +1,55 @@
 import json
+import math
 import sys
+from collections import Counter
 from dataclasses import asdict, replace
-from typing import Annotated
+from functools import cache
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .arguments import Overrides, RecipeName
+from ...errors import InputError
+from ...settings import require
+from .arguments import Overrides
+
+if TYPE_CHECKING:
+    from ..config import Recipe
 
 ASSUMED_VOCAB_SIZE = 32_768
 
 
 def plan(
-    recipe: RecipeName,
+    recipe: Annotated[
+        str, typer.Argument(metavar="RECIPE", help="A recipe or a sweep: a bundled name, or a YAML file.")
+    ],
     overrides: Overrides = None,
     gpus: Annotated[
         int | None, typer.Option(metavar="N", help="GPUs in all; as `ncp submit` would ask for, if unset.")
     ] = None,
     gpu: Annotated[
-        str, typer.Option(metavar="TYPE", help="h100, h200, a100, a100-40, b200, l40s and others.")
+        str, typer.Option(metavar="TYPE", help="h100, h200, a100, a100-40, b200, l40s, rtx-4090 and others.")
     ] = "h100",
     mfu: Annotated[float, typer.Option(metavar="SHARE", help="The share of the GPU's peak to assume.")] = 0.45,
+    price: Annotated[float | None, typer.Option(metavar="P", help="Of one GPU for an hour, to print the cost.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
-    """Estimate a recipe's memory, communication and GPU-hours. It needs no GPU and no data.
+    """Estimate a recipe's or a sweep's memory, communication and GPU-hours. It needs no GPU and no data.
 
     Example: ncp plan ncp-8.9b --gpus 64 --gpu h100
     """
     from ...analysis.planning.plan import make_plan
     from ...data.dataset import short_count
-    from ...data.shards.corpus import Corpus
-    from ...errors import InputError
     from ...train.distributed.memory import GIB
-    from ...train.tasks import architecture_from_parent, task_class
     from ..recipe import load_recipe
+    from ..sweep.planner import is_sweep
 
-    loaded = load_recipe(recipe, overrides or [])
-    if source := loaded.train.init_from:
-        if (architecture := architecture_from_parent(loaded)) is None:
-            print(f"{source} is not a folder here, so this is for the recipe's own model section.", file=sys.stderr)
-        loaded.model = architecture or loaded.model
-    if loaded.model.vocab_size is None:
-        try:
-            loaded.model.vocab_size = Corpus(replace(loaded.data, mask_documents=False), 0, None).vocab_size
-        except InputError:
-            loaded.model.vocab_size = ASSUMED_VOCAB_SIZE
-            print(f"No shards give model.vocab_size yet, so this is for {ASSUMED_VOCAB_SIZE:,}.", file=sys.stderr)
-    if task_class(loaded)(loaded).freezes:
-        print("This is the plan for training all of the model; the recipe freezes most of it.", file=sys.stderr)
-    gpus = loaded.launch.nodes * loaded.launch.ranks_a_node if gpus is None else gpus
+    _assumed_vocab_size.cache_clear()
+    require(price is None or 0 <= price < math.inf, f"--price is that of one GPU for one hour, not {price}")
+    if is_sweep(recipe):
+        _plan_sweep(recipe, overrides or [], gpus, gpu.lower(), mfu, price, as_json)
+        return
+    loaded = _settled(load_recipe(recipe, overrides or []))
+    gpus = _gpus(loaded, gpus)
     found = make_plan(loaded, gpus, gpu.lower(), mfu)
     if as_json:
         print(json.dumps(asdict(found), indent=1))
@@ -70,9 +72,80 @@ def plan(
         ("Muon's share", f"{found.muon_share:.1%}"),
         ("GPU-hours", f"{found.gpu_hours:,.1f}"),
         ("days", f"{found.gpu_hours / gpus / 24:,.2f}"),
+        *([] if price is None else [("cost", f"{found.gpu_hours * price:,.2f}")]),
     ]
     print(f"{loaded.run.name} on {gpus} x {gpu}")
     for name, value in lines:
         print(f"{name:<30}{value:>18}")
     verdict = "It fits" if found.fits else "It will not fit"
     print(f"{verdict}: a GPU has about {found.usable_memory / GIB:.1f} GiB for tensors.", *found.advice, sep="\n")
+
+
+def _gpus(recipe: "Recipe", given: int | None) -> int:
+    return recipe.launch.nodes * recipe.launch.ranks_a_node if given is None else given
+
+
+def _vocab_size(recipe: "Recipe") -> int:
+    from ...data.shards.corpus import Corpus
+
+    try:
+        return recipe.model.vocab_size or Corpus(replace(recipe.data, mask_documents=False), 0, None).vocab_size
+    except InputError:
+        return _assumed_vocab_size()
+
+
+@cache
+def _assumed_vocab_size() -> int:
+    print(f"No shards give model.vocab_size yet, so this is for {ASSUMED_VOCAB_SIZE:,}.", file=sys.stderr)
+    return ASSUMED_VOCAB_SIZE
+
+
+def _settled(recipe: "Recipe") -> "Recipe":
+    """With the architecture that the run will have."""
+    from ...train.tasks import architecture_from_parent, task_class
+
+    if source := recipe.train.init_from:
+        if (architecture := architecture_from_parent(recipe)) is None:
+            print(f"{source} is not a folder here, so this is for the recipe's own model section.", file=sys.stderr)
+        recipe.model = architecture or recipe.model
+    recipe.model.vocab_size = _vocab_size(recipe)
+    if task_class(recipe)(recipe).freezes:
+        print("This is the plan for training all of the model; the recipe freezes most of it.", file=sys.stderr)
+    return recipe
+
+
+def _plan_sweep(
+    name: str, overrides: list[str], gpus: int | None, gpu: str, mfu: float, price: float | None, as_json: bool
+) -> None:
+    """Each run has that many GPUs."""
+    from ...analysis.planning.plan import make_plan
+    from ...analysis.table import Table
+    from ...data.dataset import short_count
+    from ...train.distributed.memory import GIB, total
+    from ..sweep.planner import Planner
+
+    planner = Planner(name, overrides, vocab_size_of=_vocab_size)
+    runs = planner.runs()
+    seeds = Counter(run.entry.group for run in runs)
+    plans = {}
+    for group, run in {run.entry.group: run for run in runs}.items():
+        recipe = replace(run.recipe, model=planner.architecture(run.recipe))
+        plans[group] = make_plan(recipe, count := _gpus(recipe, gpus), gpu, mfu)
+    hours = sum(each.gpu_hours * seeds[group] for group, each in plans.items())
+    if as_json:
+        groups = [{"name": group, "runs": seeds[group], **asdict(each)} for group, each in plans.items()]
+        print(json.dumps({"gpu_hours": hours, "groups": groups}, indent=1))
+        return
+    rows = [
+        [
+            *(group, str(seeds[group]), short_count(each.parameters), short_count(each.tokens)),
+            *(f"{total(each.memory) / GIB:,.1f}", "yes" if each.fits else "no", f"{each.gpu_hours:,.2f}"),
+        ]
+        for group, each in plans.items()
+    ]
+    header = ["group", "runs", "parameters", "tokens", "GiB a GPU", "fits", "GPU-hours a run"]
+    print(Table(f"{len(runs)} runs, each on {count} x {gpu} at {mfu:.0%} MFU", header, rows).text())
+    print(f"{hours:,.1f} GPU-hours in all" + ("." if price is None else f", which cost {hours * price:,.2f}."))
+    for group, each in plans.items():
+        for line in each.advice:
+            print(f"{group}: {line}")

@@ -20,6 +20,7 @@ def submit(
     """
     from ..recipe import load_recipe
     from ..slurm import submit as slurm
+    from ..slurm.queue import log_path
 
     loaded = load_recipe(recipe, overrides or [])
     if dry_run:
@@ -29,4 +30,4 @@ def submit(
     else:
         job = slurm.next_job_folder(loaded, check)
         job_id = slurm.submit(loaded, check=check)
-        print(f"Submitted job {job_id}. Its log will be {slurm.log_path(job, job_id)}")
+        print(f"Submitted job {job_id}. Its log will be {log_path(job, job_id)}")

@@ -22,6 +22,7 @@ def sweep(
     Example: ncp sweep ladder-laptop data.paths=shards/mine
     """
     from ...analysis.experiments.sweep_index import add_to_index
+    from ..local import ranks_here
     from ..sweep import execution
     from ..sweep.planner import Planner
 
@@ -29,8 +30,13 @@ def sweep(
     planner = Planner(name, overrides or [], recipe)
     runs = planner.runs()
     for run in runs:
+        launch = run.recipe.launch
+        if run.recipe.train.context_parallel > 1:
+            run.recipe.check_ranks_before_start(launch.nodes * launch.ranks_a_node if slurm else ranks_here(launch))
         if not dry_run or execution.saved_step(run):
             execution.refuse_changed(run, planner.shards(run.recipe))
+    for run in {repr((run.recipe.eval, run.recipe.adapt)): run for run in runs}.values():
+        run.recipe.check_benchmark_names()
     print(execution.plan_table(runs, [planner.architecture(run.recipe) for run in runs]).text(), flush=True)
     if dry_run:
         return

@@ -58,12 +58,16 @@ def tokenize(
         typer.Option(metavar="TOKEN", help="The token that ends a document; the tokenizer's if unset."),
     ] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Name and pass over bad records.")] = False,
+    part: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Do only part I of N, counted from 0, as in a job array.")
+    ] = None,
 ) -> None:
     """Turn text into token shards. After an interruption, the same command goes on where it stopped.
 
     Example: ncp tokenize notes/ web.jsonl.gz --out shards/mine --tokenizer allenai/dolma2-tokenizer
     """
     from ...data.config import absolute_path, is_remote
+    from ...data.shards.parts import Part
     from ...data.tokenize.documents import Selection, find_inputs
     from ...data.tokenize.tokenizing import Settings, tokenize_to_shards
 
@@ -74,6 +78,8 @@ def tokenize(
         raise InputError(f"--max-tokens must be a number, not {max_tokens}")
     selection = Selection(text_field, include or [], exclude or [], subset, split, revision)
     cap = None if max_tokens is None else int(max_tokens)
+    own = Part.parse(part) if part else None
+    cap = own.share(cap) if own and cap and cap > 0 else cap
     settings = Settings(tokenizer, train_vocab, eos, held_out, cap, shard_tokens, selection)
     found, skipped = find_inputs(inputs, selection, folder)
     if skipped:
@@ -99,11 +105,12 @@ def tokenize(
         if (shown := shown + 1) <= BAD_RECORDS_SHOWN:
             _say(f"skipped {message}")
 
-    with _progress(len(found), cap, "training the tokenizer" if train_vocab else "starting") as report:
-        manifest = tokenize_to_shards(found, Path(folder), settings, name_bad_record if skip_bad else None, report)
+    count, on_bad_record = len(own.of(found) if own else found), name_bad_record if skip_bad else None
+    with _progress(count, cap, "training the tokenizer" if train_vocab else "starting") as report:
+        manifest = tokenize_to_shards(found, Path(folder), settings, on_bad_record, report, own)
     bad = manifest.bookmark["bad_records"]
     print(
-        f"{out}: {manifest.tokens(held_out=False):,} training and "
+        f"{Path(out, own.folder) if own else out}: {manifest.tokens(held_out=False):,} training and "
         f"{manifest.tokens(held_out=True):,} held-out tokens from {manifest.documents:,} documents, "
         f"{manifest.vocab_size:,} ids as {manifest.dtype}" + (f"; skipped {bad:,} bad records" if bad else "")
     )

@@ -8,8 +8,8 @@ from pathlib import Path
 from ...settings import require
 from ..config import LaunchConfig, Recipe
 from .options import BINDING_OPTIONS, GPU_OPTIONS, UNUSABLE, Options, gpu_requests
+from .queue import LOG
 
-LOG = "slurm.log"
 CHECK_MINUTES = 30
 
 
@@ -43,13 +43,7 @@ def _check(recipe: Recipe) -> None:
         world % min(shard_size or world, world) == 0,
         f"train.shard_size ({shard_size}) must divide the job's {world} ranks",
     )
-    if recipe.train.context_parallel > 1:
-        from ...train.tasks import architecture_from_parent
-
-        model = architecture_from_parent(recipe)
-        # A parent that is not at hand may have any number of heads.
-        unknown = replace(recipe.model, heads=world) if recipe.train.init_from else recipe.model
-        replace(recipe, model=model or unknown).check_ranks(world)
+    recipe.check_ranks_before_start(world)
 
 
 def _gpus(launch: LaunchConfig) -> Options:

@@ -10,8 +10,7 @@ from ...settings import require
 from ..config import LaunchConfig, Recipe
 from .directives import directives, refuse_binding
 from .options import SIZE_OPTIONS, overruled_variables, parse, word
-
-SCRIPT = "job.sbatch"
+from .queue import SCRIPT
 
 
 def _directive(name: str, value: str | None) -> str:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from ...analysis.experiments.records import essentials, read_recipe
@@ -20,9 +21,8 @@ from ...train.folder import RunFolder
 from ...train.history import names_its_parent
 from ...train.monitoring.reporting import say
 from ..slurm import submit as slurm
+from ..status import SWEEP_LOG
 from .planner import PlannedRun, Shards
-
-LOG = "train.log"
 
 
 def saved_step(run: PlannedRun) -> int:
@@ -100,37 +100,56 @@ def submit_all(runs: list[PlannedRun]) -> None:
             say(f"{run.entry.folder} is job {slurm.submit(run.recipe)}.")
 
 
-def _start(run: PlannedRun, jobs: int) -> subprocess.Popen[bytes]:
+def _start(run: PlannedRun, worker: dict[str, str] | None) -> subprocess.Popen[bytes]:
     """Each run has a process of its own, so that one that fails or fills a GPU leaves the others unharmed."""
     command = [sys.executable, "-m", "ncp.launch", "train", *run.arguments]
-    if jobs == 1:
+    if worker is None:
         return subprocess.Popen(command)
     folder = Path(str(run.recipe.run.dir))
     folder.mkdir(exist_ok=True)
-    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // jobs, 1))}
-    with (folder / LOG).open("ab") as log:
-        return subprocess.Popen(command, stdout=log, stderr=log, env=threads | dict(os.environ))
+    with (folder / SWEEP_LOG).open("ab") as log:
+        return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | worker)
 
 
 def run_here(runs: list[PlannedRun], jobs: int) -> list[PlannedRun]:
-    """Returns the runs that are still unfinished. On a signal, the running ones save and no more start."""
-    waiting = list(enumerate(runs, 1))
-    running: dict[subprocess.Popen[bytes], PlannedRun] = {}
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max((os.cpu_count() or 1) // jobs, 1))
+    return run_on(runs, [None] if jobs == 1 else [{"OMP_NUM_THREADS": threads}] * jobs)
+
+
+def run_on(
+    runs: list[PlannedRun],
+    workers: Sequence[dict[str, str] | None],
+    admits: Callable[[PlannedRun], bool] | None = None,
+    watch: Callable[[Collection[PlannedRun]], None] = lambda running: None,
+) -> list[PlannedRun]:
+    """Returns the runs that are still unfinished. On a signal, the running ones save and no more start.
+
+    A worker is the variables of its process, or None for one that prints to the terminal. `admits` is asked as each
+    run's turn comes, and one that it refuses is dropped. `watch` is told the running ones many times a second.
+    """
+    waiting, free, dropped = list(enumerate(runs, 1)), list(workers), set()
+    running: dict[subprocess.Popen[bytes], tuple[PlannedRun, dict[str, str] | None]] = {}
     with stop_requests() as stop:
         while (waiting or running) and not stop.is_set():
-            if waiting and len(running) < jobs:
+            watch([run for run, _ in running.values()])
+            if waiting and free:
                 number, run = waiting.pop(0)
-                say(f"[{number}/{len(runs)}] {run.entry.folder}")
-                running[_start(run, jobs)] = run
+                if admits is None or admits(run):
+                    say(f"[{number}/{len(runs)}] " * (admits is None) + run.entry.folder)
+                    running[_start(run, free[0])] = run, free[0]
+                    del free[0]
+                else:
+                    dropped.add(run.entry.folder)
                 continue
             time.sleep(0.1)
             for process in [each for each in running if each.poll() is not None]:
-                run = running.pop(process)
+                run, worker = running.pop(process)
+                free.append(worker)
                 if process.returncode:
-                    where = f"; see {Path(str(run.recipe.run.dir), LOG)}" if jobs > 1 else ""
+                    where = "" if worker is None else f"; see {Path(str(run.recipe.run.dir), SWEEP_LOG)}"
                     say(f"{run.entry.folder} failed with exit status {process.returncode}{where}")
         for process in running:
             process.send_signal(signal.SIGTERM)
         for process in running:
             process.wait()
-    return [run for run in runs if not has_ended(run)]
+    return [run for run in runs if not has_ended(run) and run.entry.folder not in dropped]

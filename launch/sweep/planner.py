@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
@@ -18,7 +18,7 @@ from ...train.config import flat, is_code_file
 from ...train.datasets import dataset_of
 from ...train.tasks import architecture_from_parent
 from ..config import Recipe
-from ..recipe import BUNDLED, beside, find_file, load_recipe, read_yaml
+from ..recipe import BUNDLED, beside, bundled_names, find_file, load_recipe, read_yaml
 from .ladder import SIZES, rung_settings
 
 MOST_RUNS = 1000
@@ -54,6 +54,13 @@ class PlannedRun:
     arguments: list[str]
     #: The keys that were typed on the sweep's command line.
     typed: Collection[str] = ()
+
+
+def is_sweep(name: str) -> bool:
+    """And not a recipe, which goes first."""
+    if (path := Path(name).expanduser()).is_file():
+        return bool(read_yaml(path).keys() & {each.name for each in fields(SweepFile)})
+    return name in bundled_names(BUNDLED / "sweeps") and name not in bundled_names()
 
 
 def read_sweep(path: Path) -> SweepFile:
@@ -123,6 +130,14 @@ def _overrides(settings: Settings) -> list[str]:
     return [f"{key}={_text(value)}" for key, value in settings.items()]
 
 
+def _in_turn(*layers: Settings) -> Settings:
+    """A key that is set again moves to the end, as the later of train.steps and train.tokens counts."""
+    merged: Settings = {}
+    for layer in layers:
+        merged = {key: value for key, value in merged.items() if key not in layer} | layer
+    return merged
+
+
 def _budget_settings(recipe: Recipe, budget: float) -> Settings:
     """Spends the budget, with the warm-up and the validations at the same shares of the run as in the recipe."""
     steps = round(budget / (flops_per_token(recipe.model, recipe.data.seq_len).total * recipe.tokens_a_step))
@@ -139,7 +154,14 @@ def _budget_settings(recipe: Recipe, budget: float) -> Settings:
 class Planner:
     """`overrides` come from the command line. They change the recipe before rungs are derived from it."""
 
-    def __init__(self, name: str, overrides: Sequence[str] = (), recipe: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        overrides: Sequence[str] = (),
+        recipe: str | None = None,
+        vocab_size_of: Callable[[Recipe], int] | None = None,
+    ) -> None:
+        self.vocab_size_of = vocab_size_of or (lambda recipe: self.shards(recipe).vocab_size)
         path = find_file(name, bundled=BUNDLED / "sweeps", kind="sweep")
         sweep = read_sweep(path)
         if recipe is not None:  # what the file sets for single rungs was tuned for its own recipe
@@ -152,7 +174,7 @@ class Planner:
         self.folder = Path(self.given.pop("run.dir", "") or Path("runs", name)).expanduser().absolute()
         self.seeds = [self.given.pop("run.seed")] if "run.seed" in self.given else sweep.seeds or ["0"]
         require(
-            not (sweep.flops and "train.steps" in self.given),
+            not (sweep.flops and self.given.keys() & {"train.steps", "train.tokens"}),
             f"in {path}, each budget under `flops` decides train.steps",
         )
         self.sweep = replace(sweep, grid={k: [self.given[k]] if k in self.given else v for k, v in sweep.grid.items()})
@@ -171,7 +193,7 @@ class Planner:
     def architecture(self, recipe: Recipe) -> ModelConfig:
         if architecture := architecture_from_parent(recipe):
             return architecture
-        return replace(recipe.model, vocab_size=recipe.model.vocab_size or self.shards(recipe).vocab_size)
+        return replace(recipe.model, vocab_size=recipe.model.vocab_size or self.vocab_size_of(recipe))
 
     def _sized(self, source: str, settings: Settings) -> Recipe:
         """The recipe with its architecture settled."""
@@ -183,7 +205,7 @@ class Planner:
 
     def _settings(self, source: str, variant: str, rung: str, point: Settings, budget: str) -> Settings:
         sweep = self.sweep
-        settings = sweep.set | sweep.variants.get(variant, {}) | self.given | point
+        settings = _in_turn(sweep.set, sweep.variants.get(variant, {}), self.given, point)
         if rung:
             derived = rung_settings(rung, self._sized(source, settings))
             fixed = [key for key in point if key in derived and key not in SIZES]
@@ -191,8 +213,10 @@ class Planner:
             settings |= derived
             for pattern, tuned in sweep.set_for.items():
                 if fnmatchcase(rung, pattern):
-                    settings |= {key: value for key, value in tuned.items() if key not in self.given}
-        return settings | (_budget_settings(self._sized(source, settings), float(budget)) if budget else {})
+                    settings = _in_turn(settings, {key: value for key, value in tuned.items() if key not in self.given})
+        if not budget:
+            return settings
+        return settings | {"train.tokens": None} | _budget_settings(self._sized(source, settings), float(budget))
 
     def _groups(self) -> Iterator[tuple[Entry, str, Settings]]:
         sweep = self.sweep

@@ -8,16 +8,15 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
-from safetensors import safe_open
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from ...data.config import DataConfig, moved_with
 from ...errors import InputError
 from ..config import ModelConfig
 from .manifest import FORMAT_VERSION, Manifest, manifest_digest
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MANIFEST, TOKENIZER = "manifest.json", "tokenizer.json"
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
@@ -115,12 +114,15 @@ class Checkpoint:
             if describe_file(path) != written:
                 raise Damaged(f"{path} does not match its checksum")
 
-    def rows(self, name: str, shape: Sequence[int], start: int, stop: int, kind: str = WEIGHTS) -> Tensor:
+    def rows(self, name: str, shape: Sequence[int], start: int, stop: int, kind: str = WEIGHTS) -> "Tensor":
         stored = self.manifest.shapes[kind].get(name)
         if stored != list(shape):
             found = "is not there" if stored is None else f"has shape {stored}"
             raise InputError(f"{name} of shape {list(shape)} is needed from {self.path}, but {found}")
         shards = self.manifest.shards
+        import torch  # here, so that `ncp status` need not wait for it
+        from safetensors import safe_open
+
         pieces = [torch.empty(0, *shape[1:])]
         for shard in range(shards):
             first, last = shard_rows(shape[0], shard, shards)

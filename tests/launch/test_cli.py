@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 from runs import VOCAB, ncp, overrides, rows
@@ -48,3 +50,8 @@ def test_bad_input_ends_in_one_short_message(shards, tmp_path, changes, message)
     result = ncp("train", "tiny", *overrides(shards, tmp_path / "run", changes), check=False)
     assert result.returncode == 2
     assert len(result.stderr.splitlines()) == 1 and message in result.stderr, result.stderr
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"ncp-pretrain {project['version']}\n"

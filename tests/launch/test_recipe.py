@@ -144,3 +144,20 @@ def test_real_sizes_skip_spikes_as_olmo_core_does(name):
         theirs["sigma_factor"].default,
         theirs["rolling_interval_length"].default,
     )
+
+
+def test_a_budget_of_tokens_gives_the_steps_and_the_later_of_the_two_counts(tmp_path):
+    sizes = ["train.batch_size=10", "data.seq_len=100"]
+    recipe = load_recipe("tiny", ["train.tokens=1.0001e6", *sizes, "optim.schedule_steps=${train.steps}"])
+    assert (recipe.train.steps, recipe.train.tokens, recipe.optim.schedule_steps) == (1001, None, 1001)
+    assert recipe.is_typed("train.steps")
+    (path := tmp_path / "mine.yaml").write_text("extends: tiny\ntrain: {tokens: 5e3}\n")
+    assert load_recipe(path, sizes).train.steps == 5 and not load_recipe(path, sizes).is_typed("train.steps")
+    assert load_recipe(path, ["train.steps=7"]).train.steps == 7
+    assert load_recipe(path, ["train.tokens=null"]).train.steps == load_recipe("tiny").train.steps
+    path.write_text("train: {tokens: 5e3, steps: 3}\n")
+    with pytest.raises(InputError, match=r"both train\.steps and train\.tokens"):
+        load_recipe(path)
+    for bad in "0", "inf", "nan":
+        with pytest.raises(InputError, match=r"train\.tokens"):
+            load_recipe("tiny", [f"train.tokens={bad}"])

@@ -92,6 +92,11 @@ class Peeking(Pooling):
         return chunks.mean(2).roll(-1, 1)
 
 
+class Lagging(Pooling):
+    def forward(self, chunks):
+        return chunks.mean(2).cumsum(1)
+
+
 class Convolving(Block):
     def forward(self, x, rope, attend):
         return super().forward(x + F.pad(x, (0, 0, 1, -1)), rope, attend)

@@ -85,10 +85,13 @@ def test_a_branch_that_goes_on_has_the_cost_of_the_whole_run(masked, settings, t
     assert rows(tmp_path / "second")[-1]["tokens/a"] == rows(masked)[-1]["tokens/a"]
 
 
-def test_a_block_that_mixes_positions_by_itself_is_refused(settings, tmp_path):
+def test_a_part_that_mixes_positions_by_itself_is_refused(settings, tmp_path):
     block = {"model.parts.block.file": PARTS, "train.steps": 1}
     with pytest.raises(InputError, match=r"data\.mask_documents would change .* Convolving may mix"):
         run(None, tmp_path / "a", settings | block | {"model.parts.block.class_name": "Convolving"})
+    pooling = {"model.parts.pooling.file": PARTS, "model.parts.pooling.class_name": "Lagging"}
+    with pytest.raises(InputError, match="Lagging may mix"):
+        run(None, tmp_path / "c", settings | pooling)
     assert rows(run(None, tmp_path / "b", settings | block | {"model.parts.block.class_name": "PreNormBlock"}))
 
 

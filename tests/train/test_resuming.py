@@ -16,8 +16,10 @@ from ncp.errors import InputError
 from ncp.launch.recipe import load_recipe, resolved_yaml
 from ncp.launch.slurm.submit import refuse_before_queuing
 from ncp.model import Sampling, generate, load_model
+from ncp.model.config import YarnConfig
 from ncp.train.folder import RunFolder
 from ncp.train.loop import train
+from ncp.train.tasks import architecture_from_parent
 from ncp.train.trainer import Trainer
 
 OWN = {"optim.lr": 1e-4, "loss.ncp": 0, "checkpoint.every": 1, "checkpoint.keep": None}
@@ -129,6 +131,13 @@ def test_a_bundled_long_recipe_stretches_its_parent_from_that_ones_length(shards
     said = command("train", "ncp-laptop-long", *keys, "model.yarn=null", f"run.dir={tmp_path / 'bare'}")
     assert "knows 18 positions, not 144. model.yarn.factor=8 stretches them" in said
     assert load_model(tmp_path / "bare").config.yarn is None
+
+
+def test_yarn_starts_from_the_parents_length_in_a_runs_own_recipe_and_in_a_jobs(finished, tmp_path):
+    parent = f"train.init_from={finished}"
+    (job := tmp_path / "job.yaml").write_text(resolved_yaml(load_recipe("ncp-laptop-long", [parent]), with_typed=True))
+    for recipe in load_recipe(job), load_recipe(finished / "recipe.yaml", [parent, "model.yarn.factor=8"]):
+        assert architecture_from_parent(recipe).yarn == YarnConfig(8, 18)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,11 @@ def use_float8(model: nn.Module, device: torch.device) -> None:
             f"train.float8 needs an Ada or Hopper GPU or a later one, not {torch.cuda.get_device_name(device)}",
         )
     chosen = {name: model.get_submodule(name) for name in float8_layers(model)}
-    require(chosen, f"train.float8 needs blocks with trained matrices whose sizes are multiples of {MULTIPLE}")
+    require(
+        chosen,
+        f"train.float8 needs matrices in the blocks whose sizes are multiples of {MULTIPLE}, and which are trained: "
+        "adapt.method=vq and lora freeze them",
+    )
     logging.disable(logging.WARNING)  # it warns of each of its compiled extensions, which float8 does not use
     try:
         float8 = needed("torchao.float8")

@@ -26,8 +26,19 @@ GPUS = {
     "h200": Gpu(989, 139.7),
     "b200": Gpu(2250, 178.3),
     "l40s": Gpu(362, 44.3),
+    # GeForce cards, with float32 sums.
+    "rtx-5090": Gpu(209.5, 31.3),
+    "rtx-5080": Gpu(112.6, 15.4),
+    "rtx-5070": Gpu(61.7, 11.5),
     "rtx-4090": Gpu(165, 23.5),
+    "rtx-4080": Gpu(97.5, 15.5),
+    "rtx-4070": Gpu(58.3, 11.6),
+    "rtx-3090": Gpu(71, 23.5),
+    "rtx-3080": Gpu(59.5, 9.6),
+    "rtx-3060": Gpu(25.5, 11.6),
 }
+#: A card with one of these words in its name is another than the one without.
+_OTHER_CARDS = {"ti", "super", "laptop"}
 
 
 def cpu_has_bf16() -> bool:
@@ -62,7 +73,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     if device.type == "cuda" and dtype == torch.bfloat16:
         name = torch.cuda.get_device_name(device).lower()
         for key, gpu in GPUS.items():
-            if all(word in name for word in key.split("-")):
+            if all(word in name for word in key.split("-")) and not _OTHER_CARDS & {*name.split()}:
                 return gpu.tflops * 1e12
     size = 4096 if device.type == "cuda" else 512
     matrix = torch.ones(size, size, device=device, dtype=dtype)

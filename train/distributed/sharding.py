@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from ...errors import InputError
 from ...model.block import Block
 from ...model.routes import Rescaling
 from ...model.storage.checkpoint import shard_rows
@@ -63,7 +64,7 @@ def compile_and_recompute(
         options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
     if compiled:
         # Blocks share graphs: one for each length, kind of attention, and training or validation.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
     compiler: dict[str, Any] = {"backend": backend} if backend else {"options": UNCHECKED}
     for block in blocks:
         function, arguments = (type(block).forward, ()) if recompute == "none" else (_recomputed, (options,))
@@ -147,6 +148,22 @@ def measuring(model: nn.Module) -> Iterator[None]:
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows."""
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+@torch.no_grad()
+def whole_copy(model: nn.Module, empty: nn.Module, dtype: torch.dtype, ranks: Ranks) -> nn.Module:
+    """Fills a model of the same build, on the meta device, with all of the weights."""
+    with ranks.together():
+        try:
+            empty.to(dtype).to_empty(device=ranks.device)
+            # As much as gathering a tensor takes: a rank that failed in the middle of that would hang the others.
+            torch.empty(2 * max(each.numel() for each in empty.parameters()), dtype=dtype, device=ranks.device)
+        except torch.OutOfMemoryError:
+            raise InputError("a whole copy of the model does not fit the GPU") from None
+    for name, parameter in model.named_parameters():
+        narrow = parameter.to(dtype)
+        empty.get_parameter(name).copy_(narrow.full_tensor() if isinstance(narrow, DTensor) else narrow)
+    return empty.eval()
 
 
 @torch.no_grad()

@@ -36,10 +36,19 @@ class Reporter(ExitStack):
         if self.bar is not None:
             self.bar.update(self.task, completed=step)
 
-    def record(self, row: dict[str, Any]) -> None:
+    def add_scores(self, row: dict[str, Any], scores: dict[str, float]) -> None:
+        """To a row that was recorded as not yet whole."""
+        self.folder.add_to_row(row, scores)
+        if self.wandb is not None:
+            self.wandb.record({"step": row["step"], **scores})
+        if scores:
+            listed = "  ".join(f"{key.removeprefix('eval/')} {score:.4f}" for key, score in scores.items())
+            say(f"step {row['step']}/{self.recipe.train.steps}  {listed}")
+
+    def record(self, row: dict[str, Any], is_whole: bool = True) -> None:
         self.folder.append(row)
         if self.wandb is not None:
-            self.wandb.record(row)
+            self.wandb.record(row, is_whole)
         step, steps = row["step"], self.recipe.train.steps
         left = timedelta(seconds=round((steps - step) * row["tokens"] / step / row["tokens_per_s"]))
         text = f"loss {row[f'loss/{self.term}']:.4f}  {row['tokens_per_s']:,.0f} tokens/s  MFU {row['mfu']:.1%}"

@@ -52,10 +52,10 @@ class WandbLog:
             with suppress(Exception, SystemExit):  # or it tries again at exit, with a traceback
                 self.teardown()
 
-    def record(self, row: dict[str, Any]) -> None:
+    def record(self, row: dict[str, Any], is_whole: bool = True) -> None:
         if self.run is not None:
             with self._surviving():
-                self.run.log(row, step=row["step"] + self.lead, commit=True)
+                self.run.log(row, step=row["step"] + self.lead, commit=is_whole)
 
     def finish(self, failed: bool) -> None:
         if self.run is not None:

@@ -48,7 +48,7 @@ def trained(tmp_path_factory, shards):
 
 def test_a_comparison_has_every_part_and_needs_nothing_outside_it(trained, tmp_path):
     page = page_of(*trained, out=tmp_path / "new/page.html", plots=tmp_path / "plots")
-    assert page.plots.keys() == {"ladder", "loss", "probes", "attention", "routes-1"}
+    assert page.plots.keys() == {"ladder", "loss", "probes", "attention", "training", "routes-1"}
     assert {path.stem for path in (tmp_path / "plots").iterdir()} == page.plots.keys()
     assert {"tokens", "FLOPs", "training seconds", "plain", "ncp"} <= set(page.plots["loss"])
     assert "script" not in page.tags and all(link.startswith("data:") for link in page.links)
@@ -72,7 +72,7 @@ def test_the_loss_plot_shows_each_cost_and_the_mean_of_the_seeds(tmp_path):
 def test_a_long_curve_is_thinned_but_keeps_its_spike_and_its_end(tmp_path):
     losses = np.linspace(4, 3, 5000)
     losses[1234] = 9
-    drawn = figures.training(load_groups([record(tmp_path / "a", losses.tolist())])[0]).axes[0].lines[0].get_ydata()
+    drawn = figures.training(load_groups([record(tmp_path / "a", losses.tolist())])).axes[0].lines[0].get_ydata()
     assert len(drawn) <= figures.MOST_POINTS and (drawn.max(), drawn[-1]) == (9, 3)
 
 
@@ -114,3 +114,11 @@ def test_a_missing_plotting_library_is_named_with_its_extra(tmp_path, monkeypatc
     monkeypatch.setitem(sys.modules, "matplotlib.style", None)
     with pytest.raises(InputError, match=r"matplotlib.*ncp-pretrain\[report\]"):
         page_of(record(tmp_path / "a", [4, 3]))
+
+
+def test_a_comparison_shows_training_and_each_source(tmp_path):
+    extra = {"grad_norm": 0.5, "val/ntp/code": 2.0, "val/ntp/web": 3.0}
+    runs = [record(tmp_path / name, [4, 3], {"optim.lr": lr}, extra=extra) for name, lr in (("one", 1), ("two", 2))]
+    plots = page_of(*runs).plots
+    assert {"loss/ntp", "grad_norm", "one", "two"} <= set(plots["training"])
+    assert {"code", "web", "one", "two"} <= set(plots["sources"])

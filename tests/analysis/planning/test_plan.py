@@ -126,3 +126,14 @@ def test_the_command_needs_no_data():
     arguments = ["plan", "ncp-8.9b", "--gpus", "64", "--gpu", "A100"]
     assert json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)["parameters"] == 8_938_363_793
     assert "It fits" in CliRunner().invoke(app, arguments).stdout
+
+
+def test_a_sweep_costs_the_sum_of_its_runs():
+    arguments = ["plan", "ladder-gpu", "train.tokens=1e9", "model.vocab_size=8192", "--gpus", "1", "--gpu", "RTX-3060"]
+    found = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
+    alone = make_plan(load_recipe("ncp-gpu", arguments[2:4]), 1, "rtx-3060", 0.45)
+    assert [each["runs"] for each in found["groups"]] == [3, 3, 3] and found["groups"][2][
+        "gpu_hours"
+    ] == alone.gpu_hours
+    assert found["gpu_hours"] == pytest.approx(3 * sum(each["gpu_hours"] for each in found["groups"]))
+    assert f"cost {2 * found['gpu_hours']:,.2f}" in CliRunner().invoke(app, [*arguments, "--price", "2"]).stdout

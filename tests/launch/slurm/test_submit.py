@@ -164,7 +164,7 @@ def test_the_job_has_its_own_recipe_and_code(shards, tmp_path, fake_slurm, monke
     assert len(files) > 5 and all(Path(file).is_relative_to(job) for file in files)
 
     assert not is_queued(recipe)
-    monkeypatch.setenv("ANSWER", f"5 /elsewhere/jobs/1/job.sbatch\n9 {job / 'job.sbatch'}")
+    monkeypatch.setenv("ANSWER", f"5 RUNNING /elsewhere/jobs/1/job.sbatch\n9 PENDING {job / 'job.sbatch'}")
     assert is_queued(recipe) and submit(recipe) == "9"
 
 
@@ -403,7 +403,7 @@ def test_the_log_is_named_where_the_options_put_it(shards, tmp_path, fake_slurm,
         CliRunner().invoke(app, ["submit", "tiny", *arguments]).stdout == f"Submitted job 17. Its log will be {log}\n"
     )
     assert log.parent.is_dir()
-    monkeypatch.setenv("ANSWER", f"17 {tmp_path}/run/jobs/1/job.sbatch")
+    monkeypatch.setenv("ANSWER", f"17 PENDING {tmp_path}/run/jobs/1/job.sbatch")
     assert queued_job(small_recipe(shards, tmp_path / "run")) == ("17", log)
 
 

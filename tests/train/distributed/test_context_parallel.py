@@ -10,6 +10,7 @@ import workers
 from documents import EOS, MASKED, write_documents
 from models import PLAIN, QWEN, lively_model, random_tokens
 from runs import on_ranks, rows, run, saved_state, small_recipe
+from stored_models import command
 
 from ncp.analysis.planning.plan import make_plan
 from ncp.data.dataset import Batch
@@ -79,6 +80,11 @@ def test_an_impossible_degree_is_refused_with_those_that_work(shards, tmp_path):
     assert not (tmp_path / "recipe.yaml").exists()
     with pytest.raises(InputError, match=r"model\.heads \(2\)\. Here it can be 1 or 2$"):
         make_plan(small_recipe(shards, tmp_path, {"train.context_parallel": 4}), 8, "h100", 0.4)
+    for name, source in ("sweep", "ladder-laptop"), ("submit", "ncp-laptop"):
+        with pytest.raises(InputError, match=r"model\.heads \(2\)"):
+            command(name, source, "model.vocab_size=67", "train.context_parallel=4", "launch.nproc=4", "--dry-run")
+    with pytest.raises(InputError, match=r"number of ranks \(12\)$"):
+        command("submit", "ncp-8.9b-long", "launch.nodes=3", "launch.gpus=4", "--dry-run")
 
 
 def test_a_block_that_mixes_positions_by_itself_is_refused(shards, tmp_path):

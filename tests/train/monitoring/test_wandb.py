@@ -13,6 +13,7 @@ from runs import rows, run, saved_steps
 from wandb.proto.wandb_internal_pb2 import Record
 
 from ncp.errors import InputError
+from ncp.launch.config import Recipe
 from ncp.train.trainer import Trainer
 
 LOGGED = {"log.wandb_project": "test", "checkpoint.every": 2, "data.held_out.windows": 0}
@@ -100,3 +101,11 @@ def test_an_outage_stops_a_new_run_but_not_one_that_resumes(shards, tmp_path, mo
     run(shards, tmp_path / "run", LOGGED | {"log.wandb_project": None, "train.stop_at": 4})
     _, history = uploads(run(shards, tmp_path / "run", LOGGED))
     assert [row["step"] for _, row in history] == [5, 6]
+
+
+def test_scores_join_the_row_of_their_step(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(Recipe, "scorer", lambda *_: lambda *_: {"eval/quiz": 0.25})
+    run(shards, tmp_path / "run", LOGGED | {"eval.every": 4})
+    wandb.teardown()
+    for found in rows(tmp_path / "run"), [row for _, row in uploads(tmp_path / "run")[1]]:
+        assert [row["step"] for row in found if "eval/quiz" in row and "loss/ntp" in row] == [4, 6]

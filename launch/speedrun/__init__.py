@@ -1,0 +1,1 @@
+"""The largest fair experiment that fits some hours of this machine."""

@@ -1,0 +1,199 @@
+"""How runs are doing, from their files and the queue. It writes nothing, takes no lock, and imports no PyTorch."""
+
+import json
+import mmap
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..analysis.experiments.sweep_index import SPEEDRUN_STAGES, read_index
+from ..analysis.table import NOTHING, Table, number
+from ..errors import InputError
+from ..model.storage.checkpoint import checkpoints_in
+from ..settings import require
+from ..train.folder import RunFolder
+from .slurm.options import parse
+from .slurm.queue import LOG, Job, log_path, my_jobs
+
+#: What a run of a sweep prints goes here, when several run at once.
+SWEEP_LOG = "train.log"
+SQUEUE_SECONDS, LOG_TAIL_BYTES = 3, 1 << 16
+_ERROR = re.compile(
+    r"^(?:\[rank\d+\]: )?(?:error: (.*)|([\w.]*(?:Error|Exception): .*)|(Not requeued: (?!the job was).*))", re.M
+)
+_NEW_START = re.compile(r"^(?:Job \S+, attempt \d+, on |.*: [\d,]+ parameters[;,] )", re.M)
+
+
+@dataclass
+class Status:
+    path: str
+    #: `running`, `queued`, `paused`, `failed` or `finished`.
+    state: str = "paused"
+    #: The last that was logged or saved, and the run's last.
+    step: int = 0
+    steps: int | None = None
+    loss: float | None = None
+    held_out_loss: float | None = None
+    tokens_per_s: float | None = None
+    mfu: float | None = None
+    #: Of training, at that speed.
+    seconds_left: float | None = None
+    checkpoints: list[int] = field(default_factory=list)
+    #: The process that has the run, or its Slurm job.
+    job: str | None = None
+    error: str | None = None
+
+
+class Queue:
+    """Slurm is asked once, and only about runs that were submitted."""
+
+    def __init__(self) -> None:
+        self.trouble: str | None = None
+        self._by_clusters: dict[str | None, dict[Path, Job]] = {}
+
+    def job_of(self, run: Path, recipe: dict[str, Any]) -> Job | None:
+        if not (run / "jobs").is_dir():
+            return None
+        clusters = parse(recipe.get("launch", {}).get("options") or [], "launch.options").get("--clusters")
+        if clusters not in self._by_clusters:
+            self._by_clusters[clusters] = {}
+            try:
+                require(shutil.which("squeue"), "squeue is not on the PATH")
+                self._by_clusters[clusters] = my_jobs(clusters, SQUEUE_SECONDS)
+            except (InputError, subprocess.TimeoutExpired) as error:
+                self.trouble = f"Slurm was not asked, so a queued run may show as paused: {error}"
+        return self._by_clusters[clusters].get(run.resolve() / "jobs")
+
+
+def _last_row(metrics: Path, having: bytes) -> dict[str, Any]:
+    """From the end of the file, without a line that is still being written."""
+    with (
+        suppress(OSError, ValueError),
+        metrics.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as text,
+    ):
+        end = text.rfind(b"\n")
+        while (place := text.rfind(having, 0, max(end, 0))) >= 0:
+            end = text.rfind(b"\n", 0, place)
+            with suppress(ValueError):
+                return dict(json.loads(text[end + 1 : text.find(b"\n", place)]))
+    return {}
+
+
+def _first_term(row: dict[str, Any], prefix: str) -> float | None:
+    return next((value for key, value in row.items() if key.startswith(prefix) and key != "loss/total"), None)
+
+
+class _Run:
+    def __init__(self, path: Path) -> None:
+        self.folder = RunFolder(path)
+        jobs = (each for each in path.glob("jobs/*") if each.name.isdecimal())
+        self.job = max(jobs, key=lambda each: int(each.name), default=None)
+
+    @cached_property
+    def recipe(self) -> dict[str, Any]:
+        """That of the latest start, or of a job that was submitted since."""
+        files = [self.folder.recipe, *([self.job / "recipe.yaml"] if self.job else [])]
+        newest = max(filter(Path.is_file, files), key=lambda each: each.stat().st_mtime, default=None)
+        try:
+            loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+            return dict(yaml.load(newest.read_bytes(), loader)) if newest else {}
+        except (yaml.YAMLError, TypeError, ValueError):
+            raise InputError(f"{newest} is not a recipe") from None
+
+    def logged_error(self) -> str | None:
+        """In the last start of the newest log, unless the run has gone on since."""
+        logs = [self.folder.path / SWEEP_LOG]
+        if self.job is not None:
+            pattern = log_path(self.job, "*")
+            logs += [self.job / LOG, *pattern.parent.glob(pattern.name)]
+        newest = max(filter(Path.is_file, logs), key=lambda each: each.stat().st_mtime, default=None)
+        metrics = self.folder.metrics
+        if newest is None or (metrics.exists() and metrics.stat().st_mtime > newest.stat().st_mtime):
+            return None
+        with newest.open("rb") as file:
+            file.seek(max(newest.stat().st_size - LOG_TAIL_BYTES, 0))
+            found = _ERROR.findall(_NEW_START.split(file.read().decode(errors="replace"))[-1])
+        return f"{''.join(found[0])} (in {newest})" if found else None
+
+    def status(self, queue: Queue) -> Status:
+        folder = self.folder
+        holder = folder.lock.holder()  # first, or a run that ends meanwhile would seem paused
+        about, row = folder.about(), _last_row(folder.metrics, b'"tokens_per_s"')
+        found = Status(str(folder.path), checkpoints=list(checkpoints_in(folder.checkpoints)))
+        saved, found.steps = max(found.checkpoints, default=0), self.recipe.get("train", {}).get("steps")
+        found.step = max(row.get("step", 0), saved)
+        found.loss, found.held_out_loss = (
+            _first_term(row, "loss/"),
+            _first_term(_last_row(folder.metrics, b'"val/'), "val/"),
+        )
+        found.tokens_per_s, found.mfu = row.get("tokens_per_s"), row.get("mfu")
+        found.error = about.get("failure") or about.get("error")
+        reached = saved if saved or holder or found.error else found.step  # its checkpoints may have been deleted
+        if holder and holder[1]:
+            found.state, found.job = "running", holder[0]
+        elif found.steps and reached >= found.steps and not about.get("failure"):
+            found.state, found.error = "finished", None
+        elif job := queue.job_of(folder.path, self.recipe):
+            found.state, found.job = "running" if job.state == "RUNNING" else "queued", f"job {job.id}"
+        else:
+            died = holder and f"{holder[0]} was killed, or lost its machine"
+            found.error = found.error or self.logged_error() or died
+            found.state = "failed" if found.error else "paused"
+        if found.steps and found.tokens_per_s and found.state != "finished":
+            left = found.steps - (found.step if found.state == "running" else saved)
+            found.seconds_left = max(left, 0) * row["tokens"] / row["step"] / found.tokens_per_s
+        return found
+
+
+def _sweeps_in(path: Path) -> Iterator[list[Path]]:
+    for folder in path, *(path / stage for stage in SPEEDRUN_STAGES):
+        if entries := read_index(folder):
+            yield [folder / each.folder for each in entries]
+
+
+def statuses(paths: Sequence[str], queue: Queue) -> list[Status]:
+    found: dict[str, Status] = {}
+    for path in (Path(each).expanduser() for each in paths):
+        require(path.is_dir(), f"there is no run or sweep folder at {path}")
+        sweeps = list(_sweeps_in(path))
+        is_run = (path / "run.json").exists() or (path / "jobs").is_dir() or (path / SWEEP_LOG).exists()
+        require(sweeps or is_run, f"{path} is neither a run's folder nor that of a sweep that has begun")
+        for runs in sweeps or [[path]]:
+            own = [_Run(each).status(queue) for each in runs]
+            if any(each.state == "running" and not str(each.job).startswith("job ") for each in own):
+                for each in own:  # a sweep on this machine will come to them
+                    is_waiting = each.state == "paused" and not (Path(each.path) / "jobs").exists()
+                    each.state = "queued" if is_waiting else each.state
+            found |= {each.path: each for each in own}
+    return list(found.values())
+
+
+def status_table(found: Sequence[Status]) -> Table:
+    def row(each: Status) -> list[str]:
+        saved = [f"{step:,}" for step in each.checkpoints]
+        return [
+            each.path,
+            each.state + (f" ({each.job})" if each.job and each.job.startswith("job ") else ""),
+            f"{each.step:,}" + (f" of {each.steps:,}" if each.steps else ""),
+            number(each.loss, ".4f"),
+            number(each.held_out_loss, ".4f"),
+            number(each.tokens_per_s, ",.0f"),
+            number(each.mfu, ".0%"),
+            NOTHING if each.seconds_left is None else str(timedelta(seconds=round(each.seconds_left))),
+            " ".join(saved if len(saved) <= 3 else [saved[0], "...", saved[-1], f"({len(saved)})"]) or NOTHING,
+        ]
+
+    states = [each.state for each in found]
+    title = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
+    header = ["run", "state", "step", "loss", "held out", "tokens/s", "MFU", "time left", "checkpoints"]
+    return Table(title, header, list(map(row, found)))

@@ -1,0 +1,114 @@
+"""The whole command, with a made-up measurement, and its runs trained in this process."""
+
+import json
+import sysconfig
+from pathlib import Path
+
+import pytest
+from runs import rows
+from stored_models import command
+from typer.testing import CliRunner
+
+from ncp.errors import InputError
+from ncp.launch.cli import app
+from ncp.launch.speedrun import design, plan, speedrun, stages
+from ncp.launch.speedrun.design import ARMS, Size, Speed
+from ncp.launch.sweep import execution
+from ncp.train.loop import train
+
+TEXT = Path(sysconfig.get_path("stdlib"), "json", "*.py")
+
+
+@pytest.fixture
+def trained(monkeypatch, tmp_path):
+    """The runs, in the order in which they start. It stops at the first whose name is in `stops`."""
+    monkeypatch.chdir(tmp_path)
+    size, started = Size(32, 2, 16, 300), type("Started", (list,), {"stops": ()})()
+    monkeypatch.setattr(Size, "batch_size", 4)
+    monkeypatch.setattr(plan, "SIZES", [size])
+    monkeypatch.setattr(plan, "measure", lambda *_: Speed(dict.fromkeys(ARMS, 2.0), 1))
+    monkeypatch.setattr(design, "MOST_EPOCHS", 1)
+    monkeypatch.setattr(stages, "MOST_SEEDS", 2)
+    monkeypatch.setattr(stages, "VALIDATIONS", 4)
+
+    def run_on(runs, workers, admits, watch):
+        for run in filter(admits, runs):
+            if run.entry.folder in started.stops:
+                return [run]
+            started.append(run.entry.folder)
+            watch([run])
+            train(run.recipe)
+            watch([])
+        return []
+
+    monkeypatch.setattr(execution, "run_on", run_on)
+    return started
+
+
+@pytest.mark.slow
+def test_from_text_to_a_verdict_with_a_pause_on_the_way(trained):
+    trained.stops = ["ncp_seed1"]
+    paused = CliRunner().invoke(app, ["speedrun", "--hours", "0.8", "--data", str(TEXT)], catch_exceptions=False)
+    assert paused.exit_code == 1 and "The same command goes on" in paused.stdout
+    with pytest.raises(InputError, match="was begun with --data"):
+        command("speedrun", "--hours", 0.8)
+    trained.stops = []
+    said = command("speedrun", f"--data={TEXT}", "--out", "runs/speedrun/", "--hours", ".8")
+    assert len(trained) == len(set(trained))
+
+    folder = Path("runs/speedrun")
+    rates = json.loads((folder / "speedrun.json").read_text())["rates"]
+    for arm in ARMS:
+        tried = {rows(each)[-1]["val/ntp"]: each.name for each in folder.glob(f"rates/{arm}_optim*")}
+        assert len(tried) >= 3 and f"-{rates[arm]}_" in tried[min(tried)]
+        assert max(row["lr"] for row in rows(folder / f"main/{arm}_seed2")) == pytest.approx(rates[arm], rel=0.05)
+    assert len({rows(each)[-1]["tokens"] for each in folder.glob("main/*_seed*")}) == 1
+    gap = json.loads(command("compare", folder, "--json"))["groups"][2]["final_gap"]
+    verdict = f"NCP ends with a loss {abs(gap):.4f} {'lower' if gap < 0 else 'higher'} than the plain model of equal"
+    page = (folder / "report.html").read_text()
+    assert verdict in said and page.index(verdict) < page.index("<table>") and "Learning rates" in page
+    assert {each["state"] for each in json.loads(command("status", folder, "--json"))} == {"finished"}
+
+    before = list(trained)
+    assert verdict in command("speedrun", "--hours", 0.8, "--data", TEXT) and trained == before
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(trained, shards):
+    said = command("speedrun", "--hours", 2, "--price", 1.5, "--dry-run", "--data", shards, "model.vocab_size=67")
+    assert "3.00, at 1.5 an hour" in said and " GB" in said and "shards as they are, in a vocabulary of 67" in said
+    assert "FineWeb-Edu: up to" in command("speedrun", "--hours", 2, "--dry-run")
+    assert not list(Path().iterdir())
+
+
+def test_without_data_it_tokenizes_as_much_fineweb_edu_as_it_needs(trained, monkeypatch):
+    asked = []
+
+    def tokenize(inputs, out, **options):
+        asked.append((inputs, options))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(speedrun, "tokenize", tokenize)
+    assert CliRunner().invoke(app, ["speedrun", "--hours", "2"], catch_exceptions=False).exit_code == 1
+    ((inputs, options),), steps = asked, json.loads(Path("runs/speedrun/speedrun.json").read_text())["steps"]
+    assert (inputs, options["subset"]) == (["hf:HuggingFaceFW/fineweb-edu"], "sample-10BT")
+    assert 1 < options["max_tokens"] / (steps * 4 * 16) < 1.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--hours", "0"], "above 0"),
+        (["--hours", "nan"], "above 0"),
+        (["--hours", "1", "--price", "-1"], "--price"),
+        (["--hours", "1", "notes/"], "name the data with --data"),
+        (["--hours", "1", "optim.lr=1"], "chooses optim.lr itself"),
+        (["--hours", "1", "--data", "nowhere"], "nowhere"),
+        (["--hours", "1", "--out", "mine"], "holds other files"),
+    ],
+)
+def test_bad_input_is_refused(trained, arguments, message):
+    Path("mine").mkdir()
+    Path("mine/notes.txt").write_text("mine")
+    with pytest.raises(InputError, match=message):
+        command("speedrun", *arguments)
+    assert [each.name for each in Path("mine").iterdir()] == ["notes.txt"]
