@@ -65,6 +65,12 @@ def test_two_gpus_share_masked_rows_under_nccl(precision, text, tmp_path):
     assert "each sequence on 2 ranks" in said.stdout and saved_steps(tmp_path) == [4]
 
 
+def test_a_speedrun_measures_and_plans_for_each_gpu(text):
+    arguments = "speedrun", "--hours", 0.3, "--dry-run", "--data", text, "train.compile=false"
+    said = on_null_gpu("-m", "ncp.launch", *arguments, gpus=2, card="rtx-4090").stdout
+    assert "2 x NVIDIA GeForce RTX 4090" in said and "4 seeds an arm" in said
+
+
 def test_float8_is_refused_on_an_a100(text, tmp_path):
     result = train(
         "tiny", "train.float8=true", f"data.paths={text}", f"run.dir={tmp_path}", card="a100-40", check=False

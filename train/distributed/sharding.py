@@ -41,7 +41,10 @@ def blocks_of(model: nn.Module) -> list[Block]:
 
 
 def _keep_narrow(widths: tuple[int, ...], _: object, op: Any, *args: Any, **__: Any) -> CheckpointPolicy:
-    """Keeps what is slow to compute and small to hold: attention, and all matmuls but the feed-forward's wide ones."""
+    """Keeps what is slow to compute and small to hold: attention, and all matmuls but the feed-forward's wide ones.
+
+    A float8 matmul comes here as `mm` too, before torchao turns it into a scaled one.
+    """
     narrow_matmul = op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and args[-1].shape[1] in widths
     keep = narrow_matmul or "attention" in str(op) or "attn" in str(op)
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
