@@ -112,12 +112,13 @@ def test_the_shards_are_what_this_release_makes():
 
 
 def test_the_second_format_opens_and_resumes(tmp_path, monkeypatch):
-    """A graft with a part of its own, paused, beside its shards and two exports. Never make these again either."""
+    """Two exports, and two paused runs: a graft with its own part, and one with masks. Never make them again."""
     monkeypatch.chdir(shutil.copytree(STORED.with_name("format-2"), tmp_path / "second"))
     expected = json.loads(Path("expected.json").read_text())
     for model, logits in expected["logits"].items():
         found = load_model(model, trust_code=True)(torch.tensor([expected["tokens"]])).logits[0, -1, :8]
         assert found.tolist() == pytest.approx(logits, abs=1e-5)
-    command("train", "run")
-    for ours, theirs in zip(rows("run"), expected["rows"], strict=True):
-        assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-5)
+    for run, went_on in ("run", expected["rows"]), ("masked", expected["masked"]):
+        command("train", run)
+        for ours, theirs in zip(rows(run), went_on, strict=True):
+            assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-4, abs=1e-5)
