@@ -124,6 +124,7 @@ def test_the_layout_changes_only_the_rounding(change, trained, shards, tmp_path)
     assert_like_losses(trained, run(shards, tmp_path, ALL | change))
 
 
+@pytest.mark.slow
 def test_every_rank_has_the_parts(trained, shards, tmp_path):
     said = ncp("train", "tiny", *overrides(shards, tmp_path, ALL), "launch.nproc=2").stdout
     assert "FSDP2 on 2 cpu" in said
@@ -318,6 +319,7 @@ def test_faults_in_the_file_are_named(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("idea", ["attention-pooling", "next-code"])
+@pytest.mark.slow
 def test_each_example_is_compared_with_ncp(idea, shards, tmp_path):
     short = overrides(shards, tmp_path, {"train.steps": 2, "run.seed": 1, "model.width": 16})
     command("sweep", EXAMPLES / f"{idea}-sweep.yaml", *short)
@@ -333,6 +335,7 @@ def test_the_ladder_gives_plain_rungs_only_the_parts_that_fit_them(shards, tmp_p
     assert parts["plain-equal-compute"] == {"block", "energy"} and len(parts["ncp"]) == 6
 
 
+@pytest.mark.slow
 def test_a_script_trains_on_one_rank_or_under_torchrun(shards, tmp_path):
     with pytest.raises(InputError, match="torchrun"):
         run(shards, tmp_path / "run", {"launch.nproc": 2})

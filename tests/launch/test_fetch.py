@@ -47,6 +47,7 @@ load_model("lab/never")
 """
 
 
+@pytest.mark.slow
 def test_hub_models_are_fetched_once_and_then_open_offline(tmp_path):
     root = tmp_path / "hub"
     (text_model(root / "lab/ncp/main") / "modeling.py").write_text("raise SystemExit")

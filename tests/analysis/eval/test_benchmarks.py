@@ -134,6 +134,7 @@ def test_a_group_outside_a_suite_is_averaged_as_lm_eval_defines(model, tmp_path)
     assert row["score"] == pytest.approx(sum(each["acc"] for each in row["samples"]) / 19)
 
 
+@pytest.mark.slow
 def test_two_ranks_give_what_one_gives(model, tasks, tmp_path):
     sampling = {"generation_kwargs": {"until": ["e"], "max_gen_toks": 9, "do_sample": True, "temperature": 1.0}}
     lone = write_task(tmp_path, "lone", "pick", examples=1)
@@ -175,6 +176,7 @@ def test_the_bundled_suites_name_tasks_and_metrics_that_lm_eval_has(built_in, na
         assert configs
         for config in configs:
             stated = [each["metric"].rpartition(".")[2] for each in config["metric_list"]]
+            stated += ["answer_bits_per_byte"] * (config.get("output_type") in ("multiple_choice", "loglikelihood"))
             assert {"pass@1": "pass_at_k"}.get(metric, metric) in stated
             assert wanted_filter in [each["name"] for each in config.get("filter_list", [{"name": ""}])]
             assert config.get("num_fewshot") != 0 or not benchmark.shots

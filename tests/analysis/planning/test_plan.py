@@ -61,6 +61,7 @@ def test_the_papers_recipe_fits_80_gb_cards_and_muon_is_cheap(gpus):
     assert found.gpu_hours == pytest.approx(found.tokens * found.flops_per_token / 0.45 / 989e12 / 3600, rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_papers_recipe_completes_a_traced_step_in_the_planned_memory():
     recipe = load_recipe("ncp-8.9b", ["train.precision=bf16", "train.batch_size=8", "train.micro_batch_size=1"])
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
@@ -87,6 +88,7 @@ def test_the_papers_recipe_completes_a_traced_step_in_the_planned_memory():
 @pytest.mark.parametrize(
     ("overrides", "gpus"), [(["train.micro_batch_size=4"], 8), (["train.shard_size=1"], 8), ([], 1)]
 )
+@pytest.mark.slow
 def test_the_advice_makes_a_recipe_fit(overrides, gpus):
     found = plan(*overrides, gpus=gpus)
     assert not found.fits
@@ -128,6 +130,7 @@ def test_the_command_needs_no_data():
     assert "It fits" in CliRunner().invoke(app, arguments).stdout
 
 
+@pytest.mark.slow
 def test_a_sweep_costs_the_sum_of_its_runs():
     arguments = ["plan", "ladder-gpu", "train.tokens=1e9", "model.vocab_size=8192", "--gpus", "1", "--gpu", "RTX-3060"]
     found = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)

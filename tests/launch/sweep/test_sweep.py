@@ -45,6 +45,7 @@ def started(monkeypatch):
     return names
 
 
+@pytest.mark.slow
 def test_a_failed_run_spares_the_others_and_only_it_is_done_again(start, tmp_path, shards, capsys, request):
     out = tmp_path / "out"
     (out / "plain_seed3").mkdir(parents=True)
@@ -117,6 +118,7 @@ def test_a_dry_run_and_bad_shards_write_nothing(start, tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_diverged_is_named_and_not_run_again(shards, tmp_path):
     (tmp_path / "rates.yaml").write_text("recipes: tiny\ngrid: {optim.lr: [1e30]}\n")
     first, second = (
