@@ -40,7 +40,7 @@ def tasks(tmp_path_factory):
 @pytest.fixture(scope="module")
 def built_in():
     """The folders of lm-eval that our suites use: reading them all takes seconds."""
-    names = "gsm8k benchmarks minerva_math humaneval mbpp arc sciq mmlu/default piqa hellaswag winogrande"
+    names = "gsm8k benchmarks minerva_math humaneval mbpp arc sciq mmlu/default piqa hellaswag lambada winogrande"
     folders = [Path(lm_eval.tasks.__file__).parent / name for name in names.split()]
     return TaskManager(include_path=folders, include_defaults=False).task_index
 
