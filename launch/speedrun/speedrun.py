@@ -48,8 +48,6 @@ def _new_plan(hours: float, data: list[str], overrides: list[str], machine: Mach
         find_inputs(data, Selection(), str(folder))
     else:
         needed("datasets")
-    needed("matplotlib")
-    needed("scipy")
     size, speed, steps = choose_size(machine, 3600 * hours, vocab_size, overrides, say)
     tokens = None if vocab_size else int(1.02 * SPARE_TOKENS * steps * size.tokens_a_step)
     seeds, vocab_size = design.seeds_for(len(machine.workers)), vocab_size or size.vocab_size
@@ -111,6 +109,8 @@ def speedrun(
     if dry_run:
         planned()
         return True
+    for module in "matplotlib", "scipy":  # for the report, hours from now
+        needed(module)
     folder.mkdir(parents=True, exist_ok=True)
     lock = FolderLock(folder, "speedrun")
     lock.acquire()

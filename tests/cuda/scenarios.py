@@ -73,6 +73,16 @@ def command(*arguments):
     return {}
 
 
+def speedrun_measurement():
+    from ncp.launch.speedrun.design import SIZES
+    from ncp.launch.speedrun.machine import Machine, measure
+
+    machine = Machine.here()
+    step = measure(machine, SIZES[2], 1024, ["train.compile=false"]).step_seconds["ncp"]
+    devices = [worker["CUDA_VISIBLE_DEVICES"] for worker in machine.workers]
+    return {"machine": machine.description, "devices": devices, "step": step}
+
+
 def on_the_second_gpu():
     import torch
     from models import SMALL

@@ -14,6 +14,7 @@ from scenarios import (
     on_null_gpu,
     on_the_second_gpu,
     seen_in,
+    speedrun_measurement,
 )
 
 pytestmark = pytest.mark.cuda
@@ -65,10 +66,9 @@ def test_two_gpus_share_masked_rows_under_nccl(precision, text, tmp_path):
     assert "each sequence on 2 ranks" in said.stdout and saved_steps(tmp_path) == [4]
 
 
-def test_a_speedrun_measures_and_plans_for_each_gpu(text):
-    arguments = "speedrun", "--hours", 0.3, "--dry-run", "--data", text, "train.compile=false"
-    said = on_null_gpu("-m", "ncp.launch", *arguments, gpus=2, card="rtx-4090").stdout
-    assert "2 x NVIDIA GeForce RTX 4090" in said and "4 seeds an arm" in said
+def test_a_speedrun_measures_each_gpu_as_a_worker():
+    seen = seen_in(speedrun_measurement, gpus=2, card="rtx-4090")
+    assert (seen["machine"], seen["devices"]) == ("2 x NVIDIA GeForce RTX 4090", ["0", "1"]) and seen["step"] > 0
 
 
 def test_float8_is_refused_on_an_a100(text, tmp_path):
