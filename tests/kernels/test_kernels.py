@@ -100,6 +100,7 @@ def test_the_check_before_a_run_names_a_kernel_that_cannot_run(monkeypatch):
         check_kernels(Sizes(), CPU, torch.bfloat16)
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_are_their_definitions_in_the_interpreter():
     pytest.importorskip("triton")
     run = subprocess.run([sys.executable, ROOT / "tests/support/interpreted.py"], capture_output=True, text=True)

@@ -46,6 +46,7 @@ def test_training_needs_no_optional_library(shards, tmp_path):
         ({"model.vocab_size": VOCAB - 9, "launch.nproc": 2}, "part-0.npy"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_ends_in_one_short_message(shards, tmp_path, changes, message):
     result = ncp("train", "tiny", *overrides(shards, tmp_path / "run", changes), check=False)
     assert result.returncode == 2

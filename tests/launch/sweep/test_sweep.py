@@ -86,6 +86,7 @@ def test_a_signal_saves_the_running_one_and_starts_no_more(start, tmp_path, shar
     assert saved_steps(tmp_path / "out/plain_seed3") and not (tmp_path / "out/ncp_seed3").exists()
 
 
+@pytest.mark.slow
 def test_paused_runs_resume_on_moved_shards_but_not_under_other_settings(start, started, tmp_path, shards):
     start({"train.stop_at": 2})
     for changes, message in (
