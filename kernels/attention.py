@@ -121,7 +121,7 @@ def _varlen(
     packed = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
     result: Any
     if choice in flash.VERSIONS:
-        result = flash.attend_varlen(choice, *packed, window, starts, longest)
+        result = flash.attend(choice, *packed, window, starts, longest)
     elif choice == "varlen_attn":
         from torch.nn.attention.varlen import varlen_attn
 

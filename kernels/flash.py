@@ -52,24 +52,24 @@ def best(generation: int, head_size: int, windowed: bool) -> str | None:
     return None
 
 
-def attend(version: str, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-    """For a version that `best` has named."""
-    if version == "flash-attn 4":
-        return _flash_attn_4(query, key, value, window, None, 0)[0]
-    limits = {} if window is None else {"window_size": (window, 0)}
-    result = _modules[version].flash_attn_func(query, key, value, causal=True, **limits)
-    return result[0] if isinstance(result, tuple) else result
-
-
-def attend_varlen(
-    version: str, query: Tensor, key: Tensor, value: Tensor, window: int | None, starts: Tensor, longest: int
+def attend(
+    version: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    window: int | None,
+    starts: Tensor | None = None,
+    longest: int = 0,
 ) -> Tensor:
-    """The same for documents that lie end to end, [tokens, heads, head size]."""
+    """For a version that `best` has named. With `starts`, documents lie end to end, as [tokens, heads, head size]."""
     if version == "flash-attn 4":
         return _flash_attn_4(query, key, value, window, starts, longest)[0]
-    limits = {} if window is None else {"window_size": (window, 0)}
-    bounds = starts, starts, longest, longest
-    result = _modules[version].flash_attn_varlen_func(query, key, value, *bounds, causal=True, **limits)
+    module, limits = _modules[version], {} if window is None else {"window_size": (window, 0)}
+    if starts is None:
+        result = module.flash_attn_func(query, key, value, causal=True, **limits)
+    else:
+        bounds = starts, starts, longest, longest
+        result = module.flash_attn_varlen_func(query, key, value, *bounds, causal=True, **limits)
     return result[0] if isinstance(result, tuple) else result
 
 

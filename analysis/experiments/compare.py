@@ -78,10 +78,7 @@ def _judge_run(run: Run, group: Group, baselines: list[Run]) -> Result:
 def _judge_group(group: Group, baseline: Group, judged: list[Result]) -> Result:
     losses, about = _final_losses(group), group.runs[0].about
     result: Result = {"name": group.name, "rung": group.entry.rung, "seeds": [run.seed for run in group.runs]}
-    result |= {
-        "finished": len(losses),
-        "parameters": about["parameters"],
-    }
+    result |= {"finished": len(losses), "parameters": about["parameters"]}
     result["flops_per_token"] = group.runs[0].flops_per_token()
     result["final_loss"] = fmean(losses.values()) if losses else None
     result["final_loss_std"] = stdev(losses.values()) if len(losses) > 1 else None

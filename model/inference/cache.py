@@ -132,7 +132,6 @@ class Cache:
             self._chunk = chunk
             kinds = 1 + concept_model.config.concept_layers * concept_model.stack.keeps_raw
             # Entry 0 stays zero, for the positions before the first whole chunk.
-            self._signals.tapes["all"] = Tape()
             self._signals.tapes["all"].reserve(encoded.final[:, :, None].expand(-1, -1, kinds, -1), 1)
         self._encoded.seek(self._starts, self.encoder.positions)
         # The last raw output is read by the decoder only, and never pooled.

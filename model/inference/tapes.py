@@ -1,5 +1,6 @@
 """Storage for rows that grow, each at its own pace: all of their past, or only its recent part."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -53,7 +54,7 @@ class Recent:
     """Tapes that need only the `reach` positions before each row's next one, or with None all of them."""
 
     def __init__(self, batch: int, reach: int | None) -> None:
-        self.reach, self.tapes = reach, dict[object, Tape]()
+        self.reach, self.tapes = reach, defaultdict[object, Tape](Tape)
         #: Of each row: the position at place 0.
         self.offsets = [0] * batch
         self.room: int | None = None
@@ -74,7 +75,7 @@ class Recent:
         self.first, self.end = min(firsts), max(firsts) + count
 
     def write(self, name: object, values: Tensor) -> Tape:
-        tape = self.tapes.setdefault(name, Tape())
+        tape = self.tapes[name]
         tape.write(self.places, values, self.end, self.room)
         return tape
 

@@ -76,10 +76,11 @@ def _add_weights(
     sums[f"routes/{name}"] += F.pad(routing.weights()[real].double(), (0, 1), value=1).sum(0)  # the count comes last
 
 
-def _swapped_losses(model: LanguageModel, concepts: ConceptModel, batch: Sequences, donor: Tensor) -> Iterator[Tensor]:
+def _swapped_losses(
+    model: LanguageModel, concepts: ConceptModel, batch: Sequences, rows: WholeRows, donor: Tensor
+) -> Iterator[Tensor]:
     """Each row's loss with its donor's concepts, and then with none."""
     kept: list[Signals] = []
-    rows = batch.rows()
     with _watching({concepts: lambda _, __, output: kept.append(output.signals)}):
         model(donor, batch.labels, rows=rows)
     other = kept[0]
@@ -113,7 +114,7 @@ def probe(
         with _watching(hooks):
             own = model(batch.tokens, labels, rows=rows).ntp.double().sum(1)
         if concepts is not None:
-            other, none = _swapped_losses(model, concepts, batch, donor.tokens.to(device))
+            other, none = _swapped_losses(model, concepts, batch, rows, donor.tokens.to(device))
             targets, is_other = (rows.own(labels.targets) != IGNORE).sum(1), donor.is_other.to(device)
             by_row = torch.stack([own, none, targets, (other - own) * is_other, targets * is_other], 1).cpu()
             sums["losses"] += by_row.new_zeros(len(sources), 5).index_add_(0, donor.sources, by_row)
