@@ -1,5 +1,8 @@
 """The whole recipe: the sections that decide a run, and the one that says where it runs."""
 
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -123,14 +126,15 @@ class Recipe(TrainRecipe):
                 replace(self, model=model or self.model).check_ranks(world)
             require(world % degree == 0, f"train.context_parallel ({degree}) must divide the number of ranks ({world})")
 
-    def check_benchmark_names(self) -> None:
-        """For before a wait, as in a queue. It reads none of their data."""
-        for name, section in ("eval", self.eval), ("adapt", self.adapt):
-            if section.has_benchmarks:
-                from ..analysis.eval.task_loading import choose, find_tasks, naming_key
+    def check_benchmarks(self, with_data: bool, sections: Sequence[str] = ("eval", "adapt")) -> None:
+        """So that a fault shows before a queue or a training, and not after it. Their data may be a download."""
+        for name in sections:
+            if (section := getattr(self, name)).has_benchmarks:
+                from ..analysis.eval.task_loading import choose, find_tasks, load_tasks, naming_key
 
-                with naming_key(f"{name}.run_code"):
-                    find_tasks(choose(section.suites, section.tasks).benchmarks, None, section.run_code)
+                check = load_tasks if with_data else find_tasks
+                with redirect_stdout(sys.stderr), naming_key(f"{name}.run_code"):
+                    check(choose(section.suites, section.tasks).benchmarks, None, section.run_code)
 
     def scorer(self, ranks: Any, tokenizer: Any, is_resumed: bool) -> Scorer | None:
         if not self.eval.has_benchmarks:

@@ -14,7 +14,7 @@ import torch
 
 from ..analysis.eval.adaptation import adaptation_report, adaptation_tables
 from ..analysis.eval.evaluation import RESULTS_FILE, Request, evaluate
-from ..analysis.eval.task_loading import choose, load_tasks, naming_key
+from ..analysis.eval.task_loading import choose
 from ..data.shards.manifest import digest
 from ..files import write_whole
 from ..model.storage.checkpoint import Checkpoint
@@ -27,18 +27,14 @@ from ..train.monitoring.reporting import say
 from ..train.tasks import task_class
 from ..train.tasks.adaptation import Adaptation
 from ..train.tasks.task import Task
+from .config import Recipe
 from .local import is_worker
 
 REPORT_FILE, BENCHMARKS_FOLDER = "adaptation.json", "benchmarks"
 
 
-def check_benchmarks(recipe: TrainRecipe) -> None:
-    """Loads them, so that a fault shows before the training and not after it."""
-    adapt = recipe.adapt
-    if not adapt.has_benchmarks:
-        return
-    with redirect_stdout(sys.stderr), naming_key("adapt.run_code"):
-        load_tasks(choose(adapt.suites, adapt.tasks).benchmarks, run_code=adapt.run_code)
+def check_adaptation(recipe: Recipe) -> None:
+    recipe.check_benchmarks(with_data=True, sections=["adapt"])
 
 
 def report_adaptation(recipe: TrainRecipe) -> None:
@@ -91,11 +87,11 @@ def _scores(stored: Checkpoint, adapt: AdaptConfig, of_base: bool, ranks: Ranks 
 class Ending(NamedTuple):
     """What needs `analysis`, which `train` does not import, for a kind of run."""
 
-    check: Callable[[TrainRecipe], None] = lambda recipe: None
+    check: Callable[[Recipe], None] = lambda recipe: None
     report: Callable[[TrainRecipe], None] = lambda recipe: None
 
 
-_ENDINGS: dict[type[Task], Ending] = {Adaptation: Ending(check_benchmarks, report_adaptation)}
+_ENDINGS: dict[type[Task], Ending] = {Adaptation: Ending(check_adaptation, report_adaptation)}
 
 
 def ending_of(recipe: TrainRecipe) -> Ending:

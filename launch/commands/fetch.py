@@ -74,19 +74,14 @@ def _fetch_tokenizer(name: str | None) -> None:
 
 
 def _fetch_pairs_and_benchmarks(recipe: "Recipe") -> None:
-    from ...analysis.eval.task_loading import choose, load_tasks
     from ...data.pairs.reading import inputs_of
-    from ..endings import check_benchmarks
 
     for name, pairs in recipe.data.pairs.items():
         for each in inputs_of(pairs):
             print(f"pairs {name}: {each.name}")
-    if recipe.eval.has_benchmarks:
-        load_tasks(choose(recipe.eval.suites, recipe.eval.tasks).benchmarks, None, recipe.eval.run_code)
-        print(f"benchmarks: {', '.join(recipe.eval.suites + recipe.eval.tasks)}")
-    if recipe.adapt.has_benchmarks:
-        check_benchmarks(recipe)
-        print(f"benchmarks: {', '.join(recipe.adapt.suites + recipe.adapt.tasks)}")
+    recipe.check_benchmarks(with_data=True)
+    if names := recipe.eval.suites + recipe.eval.tasks + recipe.adapt.suites + recipe.adapt.tasks:
+        print(f"benchmarks: {', '.join(names)}")
 
 
 def _fetch_shards(recipe: "Recipe", folder: Path | None) -> None:

@@ -36,7 +36,7 @@ def sweep(
         if not dry_run or execution.saved_step(run):
             execution.refuse_changed(run, planner.shards(run.recipe))
     for run in {repr((run.recipe.eval, run.recipe.adapt)): run for run in runs}.values():
-        run.recipe.check_benchmark_names()
+        run.recipe.check_benchmarks(with_data=False)
     print(execution.plan_table(runs, [planner.architecture(run.recipe) for run in runs]).text(), flush=True)
     if dry_run:
         return

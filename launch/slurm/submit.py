@@ -61,7 +61,7 @@ def submit(recipe: Recipe, dry_run: bool = False, check: bool = False) -> str:
     """Returns the job's id, or on a dry run its script. A run that is in the queue keeps the job that it has."""
     job = next_job_folder(recipe, check)
     text, options = script(recipe, job, check), directives(recipe, job, check)
-    recipe.check_benchmark_names()
+    recipe.check_benchmarks(with_data=False)
     if dry_run:
         return text
     if not check and (queued := queued_job(recipe)):
