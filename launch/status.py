@@ -15,9 +15,10 @@ from typing import Any
 
 import yaml
 
-from ..analysis.experiments.sweep_index import SPEEDRUN_STAGES, read_index
+from ..analysis.experiments.sweep_index import SPEEDRUN_LOCK, SPEEDRUN_PLAN, SPEEDRUN_STAGES, read_index
 from ..analysis.table import NOTHING, Table, number
 from ..errors import InputError
+from ..locking import FolderLock
 from ..model.storage.checkpoint import checkpoints_in
 from ..settings import require
 from ..train.folder import RunFolder
@@ -36,6 +37,8 @@ _NEW_START = re.compile(r"^(?:Job \S+, attempt \d+, on |.*: [\d,]+ parameters[;,
 @dataclass
 class Status:
     path: str
+    #: `run`, or `speedrun` for the whole of one, which has no steps and whose time left is its budget's.
+    kind: str = "run"
     #: `running`, `queued`, `paused`, `failed` or `finished`.
     state: str = "paused"
     #: The last that was logged or saved, and the run's last.
@@ -93,6 +96,10 @@ def _first_term(row: dict[str, Any], prefix: str) -> float | None:
     return next((value for key, value in row.items() if key.startswith(prefix) and key != "loss/total"), None)
 
 
+def _death(holder: tuple[str, bool] | None) -> str | None:
+    return f"{holder[0]} was killed, or lost its machine" if holder else None
+
+
 class _Run:
     def __init__(self, path: Path) -> None:
         self.folder = RunFolder(path)
@@ -146,13 +153,33 @@ class _Run:
         elif job := queue.job_of(folder.path, self.recipe):
             found.state, found.job = "running" if job.state == "RUNNING" else "queued", f"job {job.id}"
         else:
-            died = holder and f"{holder[0]} was killed, or lost its machine"
-            found.error = found.error or self.logged_error() or died
+            found.error = found.error or self.logged_error() or _death(holder)
             found.state = "failed" if found.error else "paused"
         if found.steps and found.tokens_per_s and found.state != "finished":
             left = found.steps - (found.step if found.state == "running" else saved)
             found.seconds_left = max(left, 0) * row["tokens"] / row["step"] / found.tokens_per_s
         return found
+
+
+def _speedrun_at(path: Path) -> Status | None:
+    """It has a lock while it measures the machine, a plan while it tokenizes, and runs only after that."""
+    file = path / SPEEDRUN_PLAN
+    if not (file.exists() or (path / f"{SPEEDRUN_LOCK}.lock").exists()):
+        return None
+    holder, found, has_ended = FolderLock(path, SPEEDRUN_LOCK).holder(), Status(str(path), "speedrun"), False
+    if file.exists():
+        try:
+            plan = json.loads(file.read_bytes())
+            has_ended, found.error = plan["hours"] <= (plan["ended_at_hours"] or 0), plan.get("error")
+            found.seconds_left = None if has_ended else max(3600 * plan["hours"] - plan["spent_seconds"], 0)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{file} is damaged: {error!r}") from None
+    if holder and holder[1]:
+        found.state, found.job, found.error = "running", holder[0], None
+    else:
+        found.error = found.error or _death(holder)
+        found.state = "failed" if found.error else "finished" if has_ended else "paused"
+    return found
 
 
 def _sweeps_in(path: Path) -> Iterator[list[Path]]:
@@ -165,10 +192,12 @@ def statuses(paths: Sequence[str], queue: Queue) -> list[Status]:
     found: dict[str, Status] = {}
     for path in (Path(each).expanduser() for each in paths):
         require(path.is_dir(), f"there is no run or sweep folder at {path}")
-        sweeps = list(_sweeps_in(path))
+        sweeps, speedrun = list(_sweeps_in(path)), _speedrun_at(path)
         is_run = (path / "run.json").exists() or (path / "jobs").is_dir() or (path / SWEEP_LOG).exists()
-        require(sweeps or is_run, f"{path} is neither a run's folder nor that of a sweep that has begun")
-        for runs in sweeps or [[path]]:
+        require(sweeps or speedrun or is_run, f"{path} is neither a run's folder nor that of a sweep that has begun")
+        if speedrun:
+            found[speedrun.path] = speedrun
+        for runs in sweeps or [[path]] * is_run:
             own = [_Run(each).status(queue) for each in runs]
             if any(each.state == "running" and not str(each.job).startswith("job ") for each in own):
                 for each in own:  # a sweep on this machine will come to them
@@ -184,7 +213,7 @@ def status_table(found: Sequence[Status]) -> Table:
         return [
             each.path,
             each.state + (f" ({each.job})" if each.job and each.job.startswith("job ") else ""),
-            f"{each.step:,}" + (f" of {each.steps:,}" if each.steps else ""),
+            f"{each.step:,}" + (f" of {each.steps:,}" if each.steps else "") if each.kind == "run" else NOTHING,
             number(each.loss, ".4f"),
             number(each.held_out_loss, ".4f"),
             number(each.tokens_per_s, ",.0f"),
@@ -193,7 +222,7 @@ def status_table(found: Sequence[Status]) -> Table:
             " ".join(saved if len(saved) <= 3 else [saved[0], "...", saved[-1], f"({len(saved)})"]) or NOTHING,
         ]
 
-    states = [each.state for each in found]
+    states = [each.state for each in found if each.kind == "run"] or [each.state for each in found]
     title = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
     header = ["run", "state", "step", "loss", "held out", "tokens/s", "MFU", "time left", "checkpoints"]
     return Table(title, header, list(map(row, found)))

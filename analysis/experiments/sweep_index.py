@@ -10,8 +10,9 @@ from ...settings import require
 
 FORMAT_VERSION = 1
 INDEX = "sweep.json"
-#: The sweeps in a speedrun's folder.
+#: In a speedrun's folder: its sweeps, its plan, and the name of its lock.
 SPEEDRUN_STAGES = "rates", "main"
+SPEEDRUN_PLAN, SPEEDRUN_LOCK = "speedrun.json", "speedrun"
 
 RUNGS = {
     "plain": "the token layers alone",

@@ -29,6 +29,8 @@ MOST_CPU_WORKERS = 12
 GUESS_A_GPU, GUESS_A_THREAD = 1e14, 2e10
 #: A measurement lasts until it has this many logged rows after the first, and has trained for this long.
 FEWEST_ROWS, FEWEST_SECONDS = 4, 4.0
+#: The user's keys that a measurement leaves out, by their beginnings.
+UNMEASURED_KEYS = ("eval.", "log.", "data.", "model.vocab_size=")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def measure(machine: Machine, size: Size, vocab_size: int, overrides: Sequence[s
         np.save(shard, np.random.default_rng(0).integers(vocab_size, size=4 * size.tokens_a_step, dtype=np.uint32))
         recipe.write_text(yaml.safe_dump(size.settings()))
         every = 5 if machine.has_gpus else 2
-        keys = [str(recipe), *(each for each in overrides if not each.startswith(("eval.", "log.", "data.")))]
+        keys = [str(recipe), *(each for each in overrides if not each.startswith(UNMEASURED_KEYS))]
         keys += [
             f"data.paths={shard}",
             f"model.vocab_size={vocab_size}",

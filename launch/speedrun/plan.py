@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 
+from ...analysis.experiments.sweep_index import SPEEDRUN_PLAN
 from ...analysis.table import Table
 from ...data.dataset import short_count
 from ...errors import InputError
@@ -19,7 +20,6 @@ from .design import ARMS, FEWEST_STEPS, SIZES, TOKENS_A_PARAMETER, Size, Speed
 from .machine import Machine, measure, step_flops
 
 FORMAT_VERSION = 1
-FILE = "speedrun.json"
 MOST_MEASUREMENTS = 3
 #: Set aside for the report; and how many tokens a second a CPU core is taken to download and tokenize.
 REPORT_SECONDS, TOKENIZED_A_SECOND = 10, 5e5
@@ -52,6 +52,8 @@ class Plan:
     main_settings: dict[str, object] = field(default_factory=dict)
     #: The budget under which it last came to its end.
     ended_at_hours: float | None = None
+    #: What ended its last start.
+    error: str | None = None
 
     @property
     def seconds_left(self) -> float:
@@ -63,7 +65,7 @@ class Plan:
 
     @classmethod
     def read(cls, folder: Path) -> "Plan | None":
-        path = folder / FILE
+        path = folder / SPEEDRUN_PLAN
         if not path.exists():
             return None
         try:
@@ -74,7 +76,7 @@ class Plan:
             raise InputError(f"{path} is damaged: {error!r}") from None
 
     def save(self, folder: Path) -> None:
-        write_whole(folder / FILE, json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n")
+        write_whole(folder / SPEEDRUN_PLAN, json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n")
 
     @property
     def disk_bytes(self) -> float:

@@ -135,7 +135,7 @@ def run_on(
             if waiting and free:
                 number, run = waiting.pop(0)
                 if admits is None or admits(run):
-                    say(f"[{number}/{len(runs)}] " * (admits is None) + run.entry.folder)
+                    say(f"{'Starting' if admits else f'[{number}/{len(runs)}]'} {run.entry.folder}")
                     running[_start(run, free[0])] = run, free[0]
                     del free[0]
                 else:

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from ncp.errors import InputError
 from ncp.launch.cli import app
-from ncp.launch.speedrun import design, plan, speedrun, stages
+from ncp.launch.speedrun import design, plan, stages, text
 from ncp.launch.speedrun.design import ARMS, Size, Speed
 from ncp.launch.sweep import execution
 from ncp.train.loop import train
@@ -21,7 +21,7 @@ TEXT = Path(sysconfig.get_path("stdlib"), "json", "*.py")
 
 @pytest.fixture
 def trained(monkeypatch, tmp_path):
-    """The runs, in the order in which they start. It stops at the first whose name is in `stops`."""
+    """The runs, in the order in which they start. It stops at the first whose name has one of `stops` in it."""
     monkeypatch.chdir(tmp_path)
     size, started = Size(32, 2, 16, 300), type("Started", (list,), {"stops": ()})()
     monkeypatch.setattr(Size, "batch_size", 4)
@@ -33,7 +33,7 @@ def trained(monkeypatch, tmp_path):
 
     def run_on(runs, workers, admits, watch):
         for run in filter(admits, runs):
-            if run.entry.folder in started.stops:
+            if any(each in run.entry.folder for each in started.stops):
                 return [run]
             started.append(run.entry.folder)
             watch([run])
@@ -87,11 +87,42 @@ def test_without_data_it_tokenizes_as_much_fineweb_edu_as_it_needs(trained, monk
         asked.append((inputs, options))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(speedrun, "tokenize", tokenize)
+    monkeypatch.setattr(text, "tokenize", tokenize)
     assert CliRunner().invoke(app, ["speedrun", "--hours", "2"], catch_exceptions=False).exit_code == 1
     ((inputs, options),), steps = asked, json.loads(Path("runs/speedrun/speedrun.json").read_text())["steps"]
     assert (inputs, options["subset"]) == (["hf:HuggingFaceFW/fineweb-edu"], "sample-10BT")
     assert 1 < options["max_tokens"] / (steps * 4 * 16) < 1.5
+
+
+def test_after_a_failed_download_the_folder_takes_other_data(trained, monkeypatch):
+    seen = []
+
+    def status():
+        (found,) = json.loads(command("status", "runs/speedrun", "--json"))
+        return found
+
+    def measure(*_):
+        seen.append(status())
+        return Speed(dict.fromkeys(ARMS, 2.0), 1)
+
+    def unreachable(*_, **__):
+        seen.append(status())
+        raise InputError("no network")
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="no network"):
+        patch.setattr(plan, "measure", measure)
+        patch.setattr(text, "tokenize", unreachable)
+        command("speedrun", "--hours", 2)
+    assert [(each["kind"], each["state"]) for each in seen] == [("speedrun", "running")] * 2
+    assert seen[0]["seconds_left"] is None and 3600 < seen[1]["seconds_left"] < 7200
+    assert (status()["state"], status()["error"]) == ("failed", "no network")
+
+    trained.stops = ["seed0"]
+    assert CliRunner().invoke(app, ["speedrun", "--hours", "1", "--data", str(TEXT)]).exit_code == 1
+    found = json.loads(command("status", "runs/speedrun", "--json"))
+    assert [each["state"] for each in found] == ["paused"] * 10 and found[0]["seconds_left"] < 3600
+    with pytest.raises(InputError, match="was begun with --data"):
+        command("speedrun", "--hours", 1)
 
 
 @pytest.mark.parametrize(
@@ -104,9 +135,19 @@ def test_without_data_it_tokenizes_as_much_fineweb_edu_as_it_needs(trained, monk
         (["--hours", "1", "optim.lr=1"], "chooses optim.lr itself"),
         (["--hours", "1", "--data", "nowhere"], "nowhere"),
         (["--hours", "1", "--out", "mine"], "holds other files"),
+        (["--hours", "1", "--data", "rows.jsonl"], "no field 'text'.*\n.*\nSuch options are those of `ncp tokenize`"),
+        (["--hours", "1", "--data", "blank.txt"], "holds no text"),
+        (["--hours", "1", "--data", "mine", "--data", "ids.npy"], "text or shards, not both"),
+        (["--hours", "1", "log.evry=5"], "did you mean log.every"),
+        (["--hours", "1", "eval.suites=smal"], "smal"),
+        (["--hours", "1", "eval.tasks=missing.yaml"], "no task file"),
     ],
 )
-def test_bad_input_is_refused(trained, arguments, message):
+def test_bad_input_is_refused_before_the_machine_is_measured(trained, monkeypatch, arguments, message):
+    monkeypatch.delattr(plan, "measure")
+    Path("rows.jsonl").write_text('{"content": "a"}\n')
+    Path("blank.txt").write_text("\n")
+    Path("ids.npy").write_bytes(bytes(range(64)))
     Path("mine").mkdir()
     Path("mine/notes.txt").write_text("mine")
     with pytest.raises(InputError, match=message):
