@@ -11,9 +11,9 @@ from ncp.model import Labels, ModelConfig
 from ncp.model.parameters import InitialWeights
 from ncp.model.weights import fill
 from ncp.train.adapt_config import AdaptConfig
-from ncp.train.config import TrainRecipe
 from ncp.train.distributed.sharding import compile_and_recompute
 from ncp.train.objective import Sequences
+from ncp.train.recipe import TrainRecipe
 from ncp.train.tasks import Task, task_class
 
 #: The least share of the ratio of their FLOPs by which `vq` must be faster than `full`.

@@ -25,7 +25,7 @@ from ncp.data.config import DataConfig
 from ncp.kernels.attention import attention_backend
 from ncp.kernels.backend import uses_triton
 from ncp.kernels.check import TOLERANCE, Case, Sizes, cases, largest_error
-from ncp.train.config import TrainRecipe
+from ncp.train.recipe import TrainRecipe
 
 DEVICE, DTYPE = this_device()
 ON_GPU = DEVICE.type == "cuda"

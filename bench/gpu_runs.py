@@ -19,9 +19,10 @@ from ncp.data.config import DataConfig, HeldOutConfig
 from ncp.model import Cache, ModelConfig, generate, load_drafter, load_model, speculate
 from ncp.model.drafter.config import DraftConfig
 from ncp.train.adapt_config import AdaptConfig
-from ncp.train.config import LogConfig, OptimConfig, RunConfig, TrainConfig, TrainRecipe
+from ncp.train.config import LogConfig, OptimConfig, RunConfig, TrainConfig
 from ncp.train.distributed.float8 import CAPABILITY
 from ncp.train.loop import train
+from ncp.train.recipe import TrainRecipe
 from ncp.train.trainer import Trainer
 
 #: What is checked, and a function that gives the result and the verdict.

@@ -12,13 +12,14 @@ from ncp.data.dataset import Batch
 from ncp.model import ModelConfig
 from ncp.model.parameters import InitialWeights
 from ncp.model.weights import build_empty
-from ncp.train.config import OptimConfig, TrainConfig, TrainRecipe
+from ncp.train.config import OptimConfig, TrainConfig
 from ncp.train.distributed.memory import Layout, memory_by_part, total
 from ncp.train.distributed.ranks import join_ranks
 from ncp.train.distributed.sharding import compute_dtype, fill_shards, prepare
 from ncp.train.micro_batches import accumulate_gradients, micro_batch_rows, split
 from ncp.train.objective import LanguageModelling
 from ncp.train.optim.optimizer import Optimizer
+from ncp.train.recipe import TrainRecipe
 
 
 def planned_and_measured(recipe: TrainRecipe) -> tuple[float, int]:

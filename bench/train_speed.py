@@ -24,9 +24,10 @@ from measure import device_name, show, this_device
 from ncp.data.config import DataConfig, HeldOutConfig
 from ncp.model import ModelConfig
 from ncp.model.cost import flops_per_token
-from ncp.train.config import LogConfig, RunConfig, TrainConfig, TrainRecipe
+from ncp.train.config import LogConfig, RunConfig, TrainConfig
 from ncp.train.distributed import hardware
 from ncp.train.loop import train
+from ncp.train.recipe import TrainRecipe
 from ncp.train.trainer import Trainer
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..settings import at_least, positive, require
-from ..train.config import TrainRecipe
 from ..train.eval_config import Scorer
+from ..train.recipe import TrainRecipe
 from .slurm.options import GPU_OPTIONS, Options, gpu_requests, number, parse, seconds, share
 
 #: Slurm holds the lead of a warning in 16 bits.

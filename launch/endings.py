@@ -20,10 +20,10 @@ from ..files import write_whole
 from ..model.storage.checkpoint import Checkpoint
 from ..model.storage.loading import context_length, open_base, open_model
 from ..train.adapt_config import AdaptConfig
-from ..train.config import TrainRecipe
 from ..train.distributed.ranks import Ranks, join_ranks
 from ..train.folder import RunFolder
 from ..train.monitoring.reporting import say
+from ..train.recipe import TrainRecipe
 from ..train.tasks import task_class
 from ..train.tasks.adaptation import Adaptation
 from ..train.tasks.task import Task

@@ -19,7 +19,8 @@ from ..errors import InputError
 from ..model.config import ROLES
 from ..model.user_code import load_parts, stored_name
 from ..settings import literal, nearest, require, suggestion
-from ..train.config import Provenance, flat
+from ..train.dotted_keys import flat
+from ..train.recipe import Provenance
 from .config import Recipe
 
 BUNDLED = Path(__file__).parents[1] / "configs"

@@ -9,10 +9,10 @@ from torch import nn
 from ..model.config import ModelConfig
 from ..model.losses import Labels
 from ..settings import require
-from .config import TrainRecipe
 from .distributed.ranks import Ranks
 from .distributed.sharding import local, measuring
 from .objective import Sequences
+from .recipe import TrainRecipe
 
 CHUNKS = 4
 #: Of the loss at a position. A part that routes its tokens may round differently when later ones change.

@@ -17,8 +17,8 @@ from ..model.storage.checkpoint import Checkpoint, run_of
 from ..model.storage.loading import StoredModel, open_model, peek_at_model
 from ..model.storage.tokenizer import tokenizer_of
 from ..settings import require
-from .config import TrainRecipe
 from .folder import RunFolder
+from .recipe import TrainRecipe
 
 
 def kept_tokenizer(stored: StoredModel) -> KeptTokenizer:

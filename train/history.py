@@ -15,8 +15,9 @@ from ..model.storage.checkpoint import Checkpoint, checkpoints_in, run_of
 from ..model.storage.loading import StoredModel, open_model
 from ..model.storage.manifest import Change, Cost, History
 from ..model.weights import parameter_shapes
-from .config import TrainRecipe, differences
+from .dotted_keys import differences
 from .optim.schedule import rewarm_after
+from .recipe import TrainRecipe
 
 PART_KEYS = ("model.parts.*.digest", "model.parts.*.options.*")
 #: These alter what a run learns or which checkpoints it keeps, so only a key that is typed may change them.

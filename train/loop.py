@@ -17,7 +17,7 @@ from ..files import write_whole
 from ..kernels.backend import using_kernels
 from ..model.user_code import load_parts
 from ..settings import require
-from .config import TrainRecipe, is_due
+from .config import is_due
 from .distributed.lookahead import Lookahead
 from .distributed.ranks import join_ranks
 from .distributed.signals import stop_requests
@@ -25,6 +25,7 @@ from .folder import RunFolder
 from .micro_batches import batches_from
 from .monitoring.profiling import StepProfiler
 from .monitoring.reporting import Reporter, say
+from .recipe import TrainRecipe
 from .start import Start, find_start, refuse_branch_in_place
 from .trainer import Trainer
 

@@ -8,7 +8,7 @@ from ..data.dataset import Batch, DataSet
 from ..data.packing import document_spans
 from ..model.cost import attention_flops, flops_per_token
 from ..model.storage.manifest import Masked
-from .config import TrainRecipe
+from .recipe import TrainRecipe
 
 
 class MaskTally:

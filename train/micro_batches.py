@@ -14,10 +14,11 @@ from ..data.packing import aligned_places
 from ..kernels.cross_entropy import IGNORE
 from ..model.context_parallel import Piece
 from ..model.losses import Labels
-from .config import TrainConfig, TrainRecipe
+from .config import TrainConfig
 from .distributed.ranks import Ranks
 from .distributed.sharding import micro_batch
 from .objective import Objective, Sequences
+from .recipe import TrainRecipe
 
 #: A micro-batch of padded rows is cut to one of these eighths of its length: few, as each is compiled on its own.
 EIGHTHS = (1, 2, 3, 4, 6, 8)

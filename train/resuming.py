@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from ..model.storage.checkpoint import Checkpoint
 from ..settings import require
-from .config import TrainRecipe, described
+from .dotted_keys import described
 from .history import DELIBERATE_KEYS, PART_KEYS, changed_keys, names_its_parent
+from .recipe import TrainRecipe
 from .tasks import task_class
 
 #: With the data, these decide what a stored step means.

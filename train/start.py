@@ -15,11 +15,12 @@ from ..model.user_code import trust
 from ..model.weights import Weights
 from ..settings import require
 from .checkpoint import newest_sound, verify
-from .config import TrainRecipe, described
 from .datasets import held_out_digest, kept_tokenizer, open_dataset, resplit_folder, training_places
 from .distributed.ranks import Ranks
+from .dotted_keys import described
 from .folder import RunFolder
 from .history import changed_keys, continued, cost_of, history_of
+from .recipe import TrainRecipe
 from .resuming import refuse_changes, resumed_recipe
 from .tasks import task_class
 from .tasks.task import Say, Task

@@ -24,12 +24,13 @@ from ..model.storage.manifest import Manifest
 from ..model.user_code import code_files
 from .causality import refuse_looking_ahead, refuse_mixing_positions
 from .checkpoint import Checkpointer, set_aside
-from .config import described, is_due
+from .config import is_due
 from .distributed.float8 import use_float8
 from .distributed.hardware import describe_job, keep_freed_memory, peak_flops
 from .distributed.ranks import Ranks
 from .distributed.sharding import compute_dtype, fill_shards, prepare, whole_copy
 from .distributed.tuning import settle
+from .dotted_keys import described
 from .folder import FORMAT_VERSION, RunFolder
 from .masking import MaskTally
 from .micro_batches import Split, accumulate_gradients, micro_batch_rows, packed, split, trimmed

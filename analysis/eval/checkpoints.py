@@ -9,9 +9,9 @@ import torch
 
 from ...model.storage.checkpoint import Checkpoint, checkpoints_in
 from ...settings import require
-from ...train.config import TrainRecipe
 from ...train.distributed.ranks import Ranks
 from ...train.folder import RunFolder
+from ...train.recipe import TrainRecipe
 from .during_training import as_metrics
 from .evaluation import Request, evaluate
 

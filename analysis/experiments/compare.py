@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...settings import require
-from ...train.config import described
+from ...train.dotted_keys import described
 from .records import COSTS, LOSS, Group, Run, choose, differences, require_comparable
 from .scaling import fit_multiplier, fit_optimum, size_exponent, t_quantile
 

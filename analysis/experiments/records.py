@@ -18,10 +18,11 @@ from ...errors import InputError
 from ...model.storage.checkpoint import Checkpoint, checkpoints_in
 from ...model.storage.manifest import History
 from ...settings import require, suggestion
-from ...train.config import TrainRecipe, flat, is_code_file
-from ...train.config import differences as changed_values
+from ...train.dotted_keys import differences as changed_values
+from ...train.dotted_keys import flat, is_code_file
 from ...train.folder import RunFolder
 from ...train.history import first_format_history
+from ...train.recipe import TrainRecipe
 from .sweep_index import SPEEDRUN_STAGES, Entry, read_index
 
 LOSS = "val/ntp"

@@ -10,7 +10,7 @@ from ...data.dataset import short_count
 from ...errors import InputError
 from ...files import write_whole
 from ...settings import require
-from ...train.config import setting_text
+from ...train.dotted_keys import setting_text
 from ..table import Table, number, printable
 from . import figures
 from .compare import change_notes, compare

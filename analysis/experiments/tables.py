@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...data.dataset import short_count
-from ...train.config import setting_text
+from ...train.dotted_keys import setting_text
 from ..table import NOTHING, Table, number
 from .compare import Result
 from .records import COSTS, Group

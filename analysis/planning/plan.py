@@ -8,11 +8,12 @@ from typing import Any
 from ...model.cost import flops_per_token, parameter_count
 from ...model.weights import parameter_shapes
 from ...settings import one_of, require
-from ...train.config import TrainRecipe, setting_text
 from ...train.distributed.hardware import GPUS
 from ...train.distributed.memory import GIB, Layout, Parts, best_micro_batch, memory_by_part, total, usable_bytes
+from ...train.dotted_keys import setting_text
 from ...train.micro_batches import micro_batch_rows
 from ...train.optim import muon
+from ...train.recipe import TrainRecipe
 
 #: Bytes a second into one GPU from other nodes: a 400 Gb/s link for each.
 NETWORK = 50e9

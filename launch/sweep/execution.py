@@ -15,8 +15,8 @@ from ...model.config import ModelConfig
 from ...model.cost import flops_per_token, parameter_count
 from ...model.storage.checkpoint import Checkpoint, checkpoints_in
 from ...settings import require
-from ...train.config import described, differences
 from ...train.distributed.signals import stop_requests
+from ...train.dotted_keys import described, differences
 from ...train.folder import RunFolder
 from ...train.history import names_its_parent
 from ...train.monitoring.reporting import say

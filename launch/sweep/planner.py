@@ -14,8 +14,8 @@ from ...errors import InputError
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token
 from ...settings import checked, one_of, require
-from ...train.config import flat, is_code_file
 from ...train.datasets import dataset_of
+from ...train.dotted_keys import flat, is_code_file
 from ...train.tasks import architecture_from_parent
 from ..config import Recipe
 from ..recipe import BUNDLED, beside, bundled_names, find_file, load_recipe, read_yaml

@@ -5,7 +5,7 @@ import pytest
 from ncp.errors import InputError
 from ncp.launch.recipe import BUNDLED, bundled_names, load_recipe, read_yaml
 from ncp.model.cost import flops_per_token, parameter_count
-from ncp.train.config import flat
+from ncp.train.dotted_keys import flat
 
 TEXT = "extends: tiny\n\nrun:\n  name: é\ndata:\n  paths: [shards]\noptim:\n  lr: 1e-3\n"
 

@@ -12,10 +12,10 @@ from typing import Any
 from ...kernels.cross_entropy import rows_a_slice
 from ...model.cost import values_saved_by_parts
 from ...model.weights import build_empty, parameter_shapes
-from ..config import TrainRecipe
 from ..micro_batches import micro_batch_rows
 from ..optim import muon
 from ..optim.optimizer import muon_names
+from ..recipe import TrainRecipe
 from ..tasks import task_class
 from .compute_weights import BUCKET_VALUES
 from .sharding import blocks_a_unit, uses_fsdp

@@ -9,7 +9,8 @@ from ...kernels.cpp import compiler
 from ...model.storage.loading import placement
 from ...model.storage.manifest import Manifest
 from ...settings import require
-from ..config import TrainConfig, TrainRecipe
+from ..config import TrainConfig
+from ..recipe import TrainRecipe
 from .hardware import cpu_has_bf16
 from .memory import Layout, best_micro_batch, usable_bytes
 from .ranks import Ranks

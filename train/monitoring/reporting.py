@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from ..config import TrainRecipe
 from ..folder import RunFolder
+from ..recipe import TrainRecipe
 from .wandb_log import WandbLog
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...errors import InputError
 from ...extras import needed
-from ..config import TrainRecipe
 from ..folder import RunFolder
+from ..recipe import TrainRecipe
 
 
 class WandbLog:

@@ -3,7 +3,7 @@
 import math
 
 from ...model.storage.manifest import Rewarm
-from ..config import TrainRecipe
+from ..recipe import TrainRecipe
 
 
 def lr_factor(recipe: TrainRecipe, step: int, rewarm: Rewarm | None = None) -> float:

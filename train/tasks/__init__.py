@@ -7,7 +7,7 @@ from ...model.config import ModelConfig
 from ...model.storage.hub import is_hub_model
 from ...model.storage.loading import peek_at_model
 from ...settings import require
-from ..config import TrainRecipe
+from ..recipe import TrainRecipe
 from .adaptation import Adaptation
 from .drafter import DrafterTraining
 from .graft import Graft

@@ -16,12 +16,13 @@ from ...model.storage.loading import StoredModel
 from ...model.storage.manifest import BaseLosses, Manifest
 from ...model.weights import Weights
 from ...settings import require
-from ..config import TrainRecipe, described
 from ..datasets import changed_since, held_out_digest
 from ..distributed.ranks import Ranks
+from ..dotted_keys import described
 from ..history import changed_keys
 from ..monitoring.validation import Validator
 from ..objective import LanguageModelling
+from ..recipe import TrainRecipe
 from .adaptation_methods import adaptation_flops, build_adapted, first_values
 from .on_base import TaskOnBase
 from .pretraining import LanguageModelTask

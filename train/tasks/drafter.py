@@ -8,8 +8,8 @@ from ...model.drafter.config import ARCHITECTURE_KEYS, DraftConfig
 from ...model.drafter.distillation import DraftTraining, choose_blocks
 from ...model.drafter.network import first_values
 from ...model.weights import Weights
-from ..config import TrainRecipe
 from ..objective import Measured, Sequences
+from ..recipe import TrainRecipe
 from .on_base import TaskOnBase
 
 

@@ -9,9 +9,9 @@ from ...model.storage.checkpoint import Checkpoint
 from ...model.storage.loading import StoredModel
 from ...model.storage.manifest import Manifest
 from ...settings import require
-from ..config import TrainRecipe
 from ..distributed.ranks import Ranks
 from ..graft_config import GraftConfig
+from ..recipe import TrainRecipe
 from .pretraining import ADJUSTABLE, Pretraining
 from .task import Say
 

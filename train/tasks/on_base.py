@@ -10,9 +10,9 @@ from ...model.storage.checkpoint import Checkpoint, run_of
 from ...model.storage.hub import is_hub_model
 from ...model.storage.loading import StoredModel, context_length, open_base, open_model
 from ...model.storage.manifest import Base, Manifest
-from ..config import TrainRecipe
 from ..distributed.ranks import Ranks
 from ..history import names_its_parent
+from ..recipe import TrainRecipe
 from .pretraining import refuse_other_architecture
 from .task import Say, Task
 

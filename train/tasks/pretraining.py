@@ -14,10 +14,12 @@ from ...model.storage.loading import StoredModel, context_length
 from ...model.user_code import class_of
 from ...model.weights import Inheriting, Weights, build_empty
 from ...settings import require
-from ..config import TrainRecipe, described, differences, flat, is_due
+from ..config import is_due
 from ..distributed.ranks import Ranks
+from ..dotted_keys import described, differences, flat
 from ..monitoring.attention_stats import attention_stats
 from ..objective import LanguageModelling, Sequences
+from ..recipe import TrainRecipe
 from .task import Measurement, Say, Task
 
 #: Settings that any weights can be run with.

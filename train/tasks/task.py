@@ -12,10 +12,10 @@ from ...model.storage.checkpoint import Checkpoint
 from ...model.storage.loading import StoredModel
 from ...model.storage.manifest import Manifest
 from ...model.weights import Weights
-from ..config import TrainRecipe
 from ..distributed.ranks import Ranks
 from ..monitoring.validation import Validator
 from ..objective import Objective, Sequences
+from ..recipe import TrainRecipe
 
 Say = Callable[[str], None]
 Measurement = Callable[[], dict[str, float]]

@@ -8,10 +8,11 @@ from runs import on_ranks
 
 from ncp.model import ModelConfig
 from ncp.model.weights import parameter_shapes
-from ncp.train.config import OptimConfig, TrainConfig, TrainRecipe
+from ncp.train.config import OptimConfig, TrainConfig
 from ncp.train.optim import muon
 from ncp.train.optim.guard import StepGuard
 from ncp.train.optim.schedule import lr_factor
+from ncp.train.recipe import TrainRecipe
 
 
 def newton_schulz(matrix):
