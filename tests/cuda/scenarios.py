@@ -83,6 +83,29 @@ def speedrun_measurement():
     return {"machine": machine.description, "devices": devices, "step": step}
 
 
+def scored_after_step_two(overrides, world):
+    """Decoding stands in for lm-eval. Returns the memory before steps 2 and 4."""
+    import torch
+    from train_speed import before_each_step
+
+    from ncp.launch.recipe import Recipe, load_recipe
+    from ncp.model import generate
+
+    if world > 1:
+        null_gpu.fake_group(world)
+    copies = []
+
+    def scorer(whole_model, *_):
+        model = whole_model()
+        generate(model, [[1] * 80, [2]], 5)
+        copies.append(sorted({f"{type(each).__name__} {each.device} {each.dtype}" for each in model.parameters()}))
+        return {}
+
+    Recipe.scorer = lambda *_: scorer
+    recipe = load_recipe("tiny", [*overrides, "model.vocab_size=512", "eval.every=2"])
+    return {"memory": before_each_step(recipe, 4, torch.cuda.memory_allocated)[1::2], "copies": copies}
+
+
 def on_the_second_gpu():
     import torch
     from models import SMALL

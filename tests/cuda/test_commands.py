@@ -13,6 +13,7 @@ from scenarios import (
     joined,
     on_null_gpu,
     on_the_second_gpu,
+    scored_after_step_two,
     seen_in,
     speedrun_measurement,
 )
@@ -69,6 +70,12 @@ def test_two_gpus_share_masked_rows_under_nccl(precision, text, tmp_path):
 def test_a_speedrun_measures_each_gpu_as_a_worker():
     seen = seen_in(speedrun_measurement, gpus=2, card="rtx-4090")
     assert (seen["machine"], seen["devices"]) == ("2 x NVIDIA GeForce RTX 4090", ["0", "1"]) and seen["step"] > 0
+
+
+def test_benchmarks_get_a_whole_copy_of_a_sharded_model_and_give_its_memory_back():
+    seen = seen_in(scored_after_step_two, SMALL, 2)
+    assert seen["copies"] == [["Parameter cuda:0 torch.bfloat16"]] * 2
+    assert seen["memory"][1] == pytest.approx(seen["memory"][0], rel=0.02)
 
 
 def test_float8_is_refused_on_an_a100(text, tmp_path):
