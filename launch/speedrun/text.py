@@ -23,11 +23,13 @@ _TOKENIZE_OPTIONS = ("--include", "--text-field", "--skip-bad", "--subset")
 
 
 @contextmanager
-def _naming_tokenize() -> Iterator[None]:
-    """The readers' messages advise options that a speedrun does not have."""
+def _with_advice(data: Sequence[str]) -> Iterator[None]:
+    """The readers' messages are written for `ncp tokenize`."""
     try:
         yield
     except InputError as error:
+        if not data:
+            raise InputError(f"{error}\nTo do without FineWeb-Edu, name text of your own with --data.") from None
         if not any(option in str(error) for option in _TOKENIZE_OPTIONS):
             raise
         raise InputError(f"{error}\nSuch options are those of `ncp tokenize`, whose shards --data takes.") from None
@@ -44,7 +46,7 @@ def check_text(data: list[str], folder: Path) -> None:
     if not data:
         needed("datasets")
         return
-    with _naming_tokenize():
+    with _with_advice(data):
         stream = DocumentStream(find_inputs(data, Selection(), str(folder))[0], HELD_OUT, None)
         require(next(stream.read(Bookmark()), None), f"{', '.join(data)} holds no text")
 
@@ -59,7 +61,7 @@ def shards_for(plan: Plan, folder: Path) -> list[str]:
     out = str(folder / SHARDS)
     if not ((manifest := read_manifest(out)) and manifest.finished):
         subset = None if plan.data else next(name for most, name in SUBSETS.items() if plan.tokens_to_make <= most)
-        with _naming_tokenize():
+        with _with_advice(plan.data):
             tokenize(
                 plan.data or [FINEWEB_EDU],
                 out,

@@ -109,13 +109,13 @@ def test_after_a_failed_download_the_folder_takes_other_data(trained, monkeypatc
         seen.append(status())
         raise InputError("no network")
 
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="no network"):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"no network\n.* with --data") as refusal:
         patch.setattr(plan, "measure", measure)
         patch.setattr(text, "tokenize", unreachable)
         command("speedrun", "--hours", 2)
     assert [(each["kind"], each["state"]) for each in seen] == [("speedrun", "running")] * 2
     assert seen[0]["seconds_left"] is None and 3600 < seen[1]["seconds_left"] < 7200
-    assert (status()["state"], status()["error"]) == ("failed", "no network")
+    assert (status()["state"], status()["error"]) == ("failed", str(refusal.value))
 
     trained.stops = ["seed0"]
     assert CliRunner().invoke(app, ["speedrun", "--hours", "1", "--data", str(TEXT)]).exit_code == 1
