@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ..errors import InputError
+from ..train.distributed.signals import ignore_late_requests
 
 #: In the order of a project's life. Each is the function of its name in the module of its name.
 COMMANDS = "tokenize data plan fetch train submit sweep speedrun status compare report concepts eval generate export"
@@ -44,6 +45,7 @@ for name in COMMANDS.split():
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    ignore_late_requests()
     try:
         app(prog_name="ncp")
     except InputError as error:

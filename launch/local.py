@@ -106,5 +106,5 @@ if __name__ == "__main__":
 
     try:
         main()
-    finally:  # a request to stop that is passed on late must not spoil the exit status
+    finally:  # a request that comes just after the last step must not spoil the exit status
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -7,6 +7,15 @@ from itertools import count
 from threading import Event
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_is_a_command = Event()
+
+
+def ignore_late_requests() -> None:
+    """For a command, which ends once it has stopped.
+
+    Ctrl-C reaches it twice, from the terminal and through its launcher, and a small run has saved before the second.
+    """
+    _is_a_command.set()
 
 
 @contextmanager
@@ -26,5 +35,6 @@ def stop_requests() -> Iterator[Event]:
     try:
         yield requested
     finally:
+        is_ending = _is_a_command.is_set() and requested.is_set()
         for number, handler in previous.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_IGN if is_ending and number != signal.SIGINT else handler)
