@@ -11,7 +11,7 @@ from ...data.prefetch import map_ahead
 from ...data.shards.listing import find_manifests, manifest_folder, training_files
 from ...data.shards.manifest import HELD_OUT_FOLDER
 from ...data.shards.shard import Shard
-from ...data.shards.sources import Source, open_shards
+from ...data.shards.sources import Source, evenly_spaced, open_shards
 from ...data.shards.vocabulary import Vocabulary, settle_vocabulary
 from ...data.tokenize.documents import Selection, find_inputs
 from ...data.tokenize.tokenizer import Tokenizer
@@ -95,7 +95,11 @@ def held_out_passages(
     for row, tokens, first in batch.documents():
         name = "held out" + f": {names[batch.sources[row]]}" * (len(names) > 1)
         rows.setdefault(name, {}).setdefault(row, []).extend([(tokens, first)] * (first < len(tokens)))
-    return {name: _windows(chain(*islice(each.values(), limit)), tokenizer) for name, each in rows.items()}
+    chosen = {name: list(each.values()) for name, each in rows.items()}
+    return {
+        name: _windows(chain(*(each[index] for index in evenly_spaced(len(each), limit or len(each)))), tokenizer)
+        for name, each in chosen.items()
+    }
 
 
 def text_passages(

@@ -33,6 +33,12 @@ class Window(NamedTuple):
     start: int
 
 
+def evenly_spaced(total: int, count: int) -> list[int]:
+    """Up to `count` of the indices below `total`: the middles of equal parts."""
+    count = min(count, total)
+    return [(2 * index + 1) * total // (2 * count) for index in range(count)]
+
+
 class Source:
     """Shards cut into consecutive windows. Each drops its tail, and its `withheld` windows before that."""
 
@@ -50,8 +56,7 @@ class Source:
 
     def spread(self, count: int) -> list[tuple[Shard, int]]:
         """Up to `count` evenly spaced windows."""
-        count = min(count, self.windows)
-        return [self.locate((2 * index + 1) * self.windows // (2 * count)) for index in range(count)]
+        return list(map(self.locate, evenly_spaced(self.windows, count)))
 
 
 @dataclass

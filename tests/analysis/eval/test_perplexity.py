@@ -15,6 +15,8 @@ from ncp.analysis.benchmarks import run_benchmarks
 from ncp.analysis.eval.evaluation import Request
 from ncp.errors import InputError
 from ncp.model import load_model
+from ncp.model.storage.loading import open_model
+from ncp.train.datasets import dataset_of_run
 
 CONTEXT = 22
 
@@ -109,6 +111,16 @@ def test_a_run_gets_the_loss_and_probes_that_it_logged(shards, tmp_path):
     assert found["loss"] == pytest.approx(logged["val/ntp"]) and found["bits_per_byte"] is None
     assert "probe/ntp_other_concepts" in found["probes"]
     assert found["probes"] == pytest.approx({key: logged[key] for key in found["probes"]}, rel=1e-4)
+
+
+def test_a_limit_spreads_over_a_runs_held_out_windows(shards, tmp_path):
+    trained = run(shards, tmp_path / "run", {"train.steps": 3, "data.held_out.windows": 6})
+    network, stored = load_model(trained), open_model(trained)
+    held_out = dataset_of_run(stored, "").held_out(0, 1).tokens
+    windows = torch.from_numpy(held_out[[1, 4]]).long()  # the middles of two halves
+    expected = F.cross_entropy(network(windows[:, :-1]).logits.flatten(0, 1), windows[:, 1:].flatten())
+    assert measured(trained, "--limit", 2)["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert measured(trained, "--limit", 50) == measured(trained)
 
 
 def test_a_tokenized_folder_is_measured_on_its_held_out_split(model, tmp_path):
