@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from ..analysis.experiments.sweep_index import SPEEDRUN_LOCK, SPEEDRUN_PLAN, SPEEDRUN_STAGES, read_index
+from ..analysis.experiments.sweep_index import SPEEDRUN_STAGES, read_index
 from ..analysis.table import NOTHING, Table, number
 from ..errors import InputError
 from ..locking import FolderLock
@@ -24,6 +24,7 @@ from ..settings import require
 from ..train.folder import RunFolder
 from .slurm.options import parse
 from .slurm.queue import LOG, Job, log_path, my_jobs
+from .speedrun import stored
 
 #: What a run of a sweep prints goes here, when several run at once.
 SWEEP_LOG = "train.log"
@@ -163,22 +164,22 @@ class _Run:
 
 def _speedrun_at(path: Path) -> Status | None:
     """It has a lock while it measures the machine, a plan while it tokenizes, and runs only after that."""
-    file = path / SPEEDRUN_PLAN
-    if not (file.exists() or (path / f"{SPEEDRUN_LOCK}.lock").exists()):
+
+    def by_its_plan(plan: dict[str, Any]) -> Status:
+        if plan["hours"] <= (plan["ended_at_hours"] or 0):
+            return Status(str(path), "speedrun", "finished", error=plan.get("error"))
+        left = max(3600 * plan["hours"] - plan["spent_seconds"], 0)
+        return Status(str(path), "speedrun", "paused", error=plan.get("error"), seconds_left=left)
+
+    planned = stored.read_plan(path, by_its_plan)
+    if planned is None and not (path / f"{stored.LOCK}.lock").exists():
         return None
-    holder, found, has_ended = FolderLock(path, SPEEDRUN_LOCK).holder(), Status(str(path), "speedrun"), False
-    if file.exists():
-        try:
-            plan = json.loads(file.read_bytes())
-            has_ended, found.error = plan["hours"] <= (plan["ended_at_hours"] or 0), plan.get("error")
-            found.seconds_left = None if has_ended else max(3600 * plan["hours"] - plan["spent_seconds"], 0)
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{file} is damaged: {error!r}") from None
+    holder, found = FolderLock(path, stored.LOCK).holder(), planned or Status(str(path), "speedrun", "paused")
     if holder and holder[1]:
         found.state, found.job, found.error = "running", holder[0], None
     else:
         found.error = found.error or _death(holder)
-        found.state = "failed" if found.error else "finished" if has_ended else "paused"
+        found.state = "failed" if found.error else found.state
     return found
 
 

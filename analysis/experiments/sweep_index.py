@@ -10,9 +10,8 @@ from ...settings import require
 
 FORMAT_VERSION = 1
 INDEX = "sweep.json"
-#: In a speedrun's folder: its sweeps, its plan, and the name of its lock.
+#: In a speedrun's folder: its sweeps.
 SPEEDRUN_STAGES = "rates", "main"
-SPEEDRUN_PLAN, SPEEDRUN_LOCK = "speedrun.json", "speedrun"
 
 RUNGS = {
     "plain": "the token layers alone",

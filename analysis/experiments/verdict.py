@@ -16,24 +16,24 @@ NAMES = {
 }
 
 
-def _name(group: str) -> str:
+def in_words(group: str) -> str:
     return NAMES.get(group, group)
 
 
-def _is_clear(interval: Sequence[float] | None, none: float = 0) -> bool:
+def is_clear(interval: Sequence[float] | None, none: float = 0) -> bool:
     return interval is not None and not interval[0] <= none <= interval[1]
 
 
 def _on_loss(group: Result, baseline: str) -> str:
     gap, interval, seeds = group["final_gap"], group["final_gap_interval"], group["finished"]
-    name, direction = _name(group["name"]), "lower" if gap < 0 else "higher"
+    name, direction = in_words(group["name"]), "lower" if gap < 0 else "higher"
     said = (
         f"{name[0].upper() + name[1:] if group['name'] in NAMES else name} ends with a loss {abs(gap):.4f} {direction}"
     )
-    said += f" than {_name(baseline)}"
+    said += f" than {in_words(baseline)}"
     if interval is None:
         return f"{said}. With one seed, that cannot be told from noise."
-    noise = "beyond" if _is_clear(interval) else "within"
+    noise = "beyond" if is_clear(interval) else "within"
     return (
         f"{said}, which is {noise} the noise of {seeds} seeds (95% interval: {interval[0]:+.4f} to {interval[1]:+.4f})."
     )
@@ -45,7 +45,7 @@ def _share(what: str, shares: list[float], is_real: bool) -> str:
     if count == 1:
         return f"{mean:.0%} of the {what}"
     reach = t_quantile(count - 1) * stdev(shares) / math.sqrt(count)
-    noise = "beyond" if is_real and _is_clear([mean - reach, mean + reach], 1) else "within"
+    noise = "beyond" if is_real and is_clear([mean - reach, mean + reach], 1) else "within"
     return f"{mean:.0%} of the {what} (± {reach:.0%}, {noise} the noise)"
 
 
@@ -53,7 +53,7 @@ def _on_cost(group: Result, runs: list[Result], slowdown: float | None) -> str:
     if (reached := group["reached"]) < len(runs):
         how_often = f"in only {reached} of {len(runs)} seeds" if reached else "in no seed"
         return f"It reached that model's final loss {how_often}, so it shows no saving{_slower(slowdown)}"
-    is_real, shares = _is_clear(group["final_gap_interval"]), []
+    is_real, shares = is_clear(group["final_gap_interval"]), []
     for cost, what in ("token", "tokens"), ("time", "wall time"):
         if group[f"{cost}_fraction"] is not None:
             values = [run[f"{cost}_fraction"] for run in runs]

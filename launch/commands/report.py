@@ -27,6 +27,8 @@ def report(
     from ...analysis.eval.concept_spans import Query, shared_codes, spans_table
     from ...analysis.experiments.records import load_groups
     from ...analysis.experiments.report import build_report
+    from ..speedrun.plan import Plan
+    from ..speedrun.report import additions
 
     groups, table = load_groups(runs), None
     if spans:
@@ -36,5 +38,8 @@ def report(
         table = spans_table(shared_codes((group.finished or group.runs)[0].path, Query(), trust_code=trust_code))
         table = table._replace(title=f"{table.title}, in {group.name}")
     path = (out or Path(runs[-1], "report.html")).expanduser()
-    build_report(groups, baseline, table).write(path, plots and plots.expanduser())
+    folder = Path(runs[0]).expanduser()
+    plan = Plan.read(folder) if len(runs) == 1 else None
+    notes, tables = additions(plan, folder, groups) if plan and plan.ended_at_hours else ([], [])
+    build_report(groups, baseline, table, notes, tables).write(path, plots and plots.expanduser())
     print(f"Wrote {path}")

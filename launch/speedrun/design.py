@@ -1,10 +1,13 @@
 """The sizes that a speedrun chooses among, and what fits a budget."""
 
 import heapq
+import math
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from ...analysis.experiments.scaling import fit_optimum
 
 #: Rungs of the ladder. The first is the baseline.
 ARMS = ("plain-equal-compute", "plain-routes", "ncp")
@@ -16,6 +19,8 @@ MOST_EPOCHS = 4
 SEARCH_SHARE = 0.25
 #: Learning rates are the size's own times a power of 2. The search begins with these, and goes on where an end is best.
 FIRST_POWERS, MOST_POWER = (-1, 0, 1), 3
+#: The best learning rate falls with this power of a run's length (Bjorck et al., arXiv 2409.19913).
+LENGTH_EXPONENT = 0.32
 FEWEST_STEPS, FEWEST_SEEDS, MOST_SEEDS, VALIDATIONS = 40, 2, 10, 20
 
 
@@ -125,6 +130,24 @@ def main_seconds(size: Size, speed: Speed, workers: int, seeds: int, steps: int)
 
 def search_steps(steps: int) -> int:
     return max(round(steps * SEARCH_SHARE), 1)
+
+
+def around_the_best(losses: Mapping[float, float]) -> list[float]:
+    """The best rate and its neighbours, from the search's losses by rate. Those that diverged are left out."""
+    rates = sorted(losses)
+    best = rates.index(min(rates, key=losses.__getitem__))
+    return [rate for rate in rates[max(best - 1, 0) : best + 2] if math.isfinite(losses[rate])]
+
+
+def rate_for_main_runs(losses: Mapping[float, float], times_as_long: float) -> float:
+    """From the search's losses by rate.
+
+    The best rate as it was tried is too high for a longer run, and a near tie would put the arms a factor of 2 apart.
+    So this takes the vertex of a parabola through it and its neighbours, and lowers that for the length.
+    """
+    near = around_the_best(losses)
+    vertex = fit_optimum(0, near, [losses[rate] for rate in near]).parameters
+    return float(f"{vertex * times_as_long**-LENGTH_EXPONENT:.2g}")
 
 
 def search_seconds(size: Size, speed: Speed, workers: int, steps: int) -> float:

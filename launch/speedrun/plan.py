@@ -1,25 +1,22 @@
 """What a speedrun will do, and how far it has come. It is kept in speedrun.json."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from ...analysis.experiments.sweep_index import SPEEDRUN_PLAN
 from ...analysis.table import Table
 from ...data.dataset import short_count
 from ...errors import InputError
-from ...files import write_whole
 from ...model.config import ModelConfig
 from ...model.cost import parameter_count
-from ...settings import require
 from . import design
 from .design import ARMS, FEWEST_STEPS, SIZES, TOKENS_A_PARAMETER, Size, Speed
 from .machine import Machine, measure, step_flops
+from .stored import read_plan, write_plan
 
-FORMAT_VERSION = 1
 MOST_MEASUREMENTS = 3
 #: Set aside for the report; and how many tokens a second a CPU core is taken to download and tokenize.
 REPORT_SECONDS, TOKENIZED_A_SECOND = 10, 5e5
@@ -65,18 +62,14 @@ class Plan:
 
     @classmethod
     def read(cls, folder: Path) -> "Plan | None":
-        path = folder / SPEEDRUN_PLAN
-        if not path.exists():
-            return None
-        try:
-            values = json.loads(path.read_bytes())
-            require((version := values.pop("version")) <= FORMAT_VERSION, f"{path} has format {version}: upgrade")
-            return cls(**values | {"size": Size(*values["size"]), "speed": Speed(**values["speed"])})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} is damaged: {error!r}") from None
+        def build(values: dict[str, Any]) -> Plan:
+            values |= {"size": Size(*values["size"]), "speed": Speed(**values["speed"])}
+            return cls(**values)
+
+        return read_plan(folder, build)
 
     def save(self, folder: Path) -> None:
-        write_whole(folder / SPEEDRUN_PLAN, json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n")
+        write_plan(folder, asdict(self))
 
     @property
     def disk_bytes(self) -> float:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ...analysis.experiments.sweep_index import SPEEDRUN_LOCK, SPEEDRUN_PLAN
 from ...data.config import absolute_path, is_data_set
 from ...data.shards.corpus import Corpus
 from ...errors import InputError
@@ -17,9 +16,10 @@ from ...locking import FolderLock
 from ...settings import require
 from ...train.monitoring.reporting import say
 from ..recipe import load_recipe
-from . import design, text
+from . import design, stored, text
 from .machine import UNMEASURED_KEYS, Machine
 from .plan import SPARE_TOKENS, Plan, choose_size
+from .report import write_report
 from .stages import SEARCH, Stages, Stopped
 
 #: The keys that the user may not override, by their beginnings.
@@ -76,7 +76,7 @@ def speedrun(
     require(not folder.is_file(), f"--out ({folder}) is a file")
     others = sorted(each.name for each in folder.glob("*") if not each.name.startswith(("speedrun.", ".")))
     require(
-        (folder / SPEEDRUN_PLAN).exists() or not others,
+        (folder / stored.PLAN).exists() or not others,
         f"{folder} holds other files, such as {others[:1]}: choose another --out",
     )
     data, machine = [each if is_data_set(each) else absolute_path(each) for each in data], Machine.here()
@@ -99,7 +99,7 @@ def speedrun(
     for module in "matplotlib", "scipy":  # for the report, hours from now
         needed(module)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FolderLock(folder, SPEEDRUN_LOCK)
+    lock = FolderLock(folder, stored.LOCK)
     lock.acquire()
     try:
         return _carry_out(planned(), folder, machine)
@@ -116,7 +116,7 @@ def _carry_out(plan: Plan, folder: Path, machine: Machine) -> bool:
             stages.search()
         if plan.ended_at_hours is None or plan.hours > plan.ended_at_hours:
             stages.main()
-        path, paragraphs = stages.report()
+        path, paragraphs = write_report(plan, folder)
     except (Stopped, KeyboardInterrupt):
         say("It is paused. The same command goes on, with the hours that are left.")
         return False

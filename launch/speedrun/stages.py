@@ -1,4 +1,4 @@
-"""Carries a plan out: the search for learning rates, the main sweep, and the report."""
+"""Carries a plan out: the search for learning rates, and the main sweep."""
 
 import math
 import sys
@@ -12,13 +12,8 @@ from typing import Any
 import yaml
 
 from ...analysis.eval.task_loading import choose, load_tasks
-from ...analysis.experiments.compare import compare
-from ...analysis.experiments.records import Run, load_groups
-from ...analysis.experiments.report import build_report
+from ...analysis.experiments.records import Run
 from ...analysis.experiments.sweep_index import SPEEDRUN_STAGES, add_to_index
-from ...analysis.experiments.verdict import verdict
-from ...analysis.table import Table, number
-from ...data.dataset import short_count
 from ...errors import InputError
 from ...files import write_whole
 from ...settings import require
@@ -105,7 +100,11 @@ class Stages:
         while True:
             self._train(SEARCH, wanted)
             losses = {
-                arm: {power: _final_loss(run) for power, run in each.items() if execution.has_ended(run)}
+                arm: {
+                    power: final_loss(Run(Path(str(run.recipe.run.dir))))
+                    for power, run in each.items()
+                    if execution.has_ended(run)
+                }
                 for arm, each in by_power.items()
             }
             best = {arm: min(found, key=found.__getitem__) for arm, found in losses.items()}
@@ -115,8 +114,12 @@ class Stages:
                 break
         for arm in ARMS:
             require(math.isfinite(losses[arm][best[arm]]), f"{arm} diverged at every learning rate")
-        plan.rates = {arm: size.lr(best[arm]) for arm in ARMS}
-        self._plan_main([run for run in runs if execution.is_finished(run)])
+        main_steps = self._plan_main([run for run in runs if execution.is_finished(run)])
+        for arm in ARMS:
+            by_rate = {size.lr(power): loss for power, loss in losses[arm].items()}
+            plan.rates[arm] = design.rate_for_main_runs(by_rate, main_steps / steps)
+        plan.main_steps = main_steps  # last, as it tells a resume that the search is over
+        self.tick()
 
     def _recipe_file(self) -> Path:
         settings = self.plan.size.settings()
@@ -131,8 +134,8 @@ class Stages:
         require(steps >= FEWEST_STEPS, f"the data is too small: this model needs at least {tokens:,} tokens")
         return steps
 
-    def _plan_main(self, searched: list[PlannedRun]) -> None:
-        """With the speeds that the search has shown, for the time that is left."""
+    def _plan_main(self, searched: list[PlannedRun]) -> int:
+        """With the speeds that the search has shown, for the time that is left. Returns the steps of a run."""
         plan, size = self.plan, self.plan.size
         step_seconds = {arm: fmean(_step_seconds(run) for run in searched if run.entry.rung == arm) for arm in ARMS}
         bare = Speed(step_seconds, 0)
@@ -145,13 +148,13 @@ class Stages:
         plan.speed = Speed(step_seconds, max(fixed, 0) + SUITE_SECONDS * bool(benchmarks))
         self.tick()
         steps = design.steps_within(plan.seconds_left, size, plan.speed, self.workers, plan.seeds, with_search=False)
-        plan.main_steps = steps = max(min(steps, self._most_steps()), FEWEST_STEPS)
+        steps = max(min(steps, self._most_steps()), FEWEST_STEPS)
         plan.main_settings = benchmarks | {
             "data.held_out.windows": design.held_out_windows(size, steps),
             "log.validate_every": -(-steps // VALIDATIONS),
             "log.every": max(steps // 200, 2),
         }
-        self.tick()
+        return steps
 
     def _benchmarks(self) -> dict[str, object]:
         """Only where the user has already asked for the Hub."""
@@ -208,52 +211,14 @@ class Stages:
         steps = plan.main_steps or 0
         return plan.speed.run_seconds(arm, plan.size, steps, VALIDATIONS, design.held_out_windows(plan.size, steps))
 
-    def report(self) -> tuple[Path, list[str]]:
-        """Returns its file, and the verdict."""
-        groups, path = load_groups([self.folder / MAIN]), self.folder / "report.html"
-        tokens = (self.plan.main_steps or 0) * self.plan.size.tokens_a_step
-        scope = (
-            f"This is for {short_count(self.plan.parameters)} parameters and {short_count(tokens)} tokens a run, on "
-            f"{self.plan.machine}. The paper's claim is for 8.9B parameters and trillions of tokens."
-        )
-        searched, at_edge = self._search_table()
-        notes = [
-            scope,
-            *(
-                f"The best learning rate of {arm} is at an end of those tried, so a better one may exist."
-                for arm in at_edge
-            ),
-        ]
-        page = build_report(groups, ARMS[0], scope=notes, more=[searched, self.plan.table(None)])
-        page.write(path, self.folder / "plots")
-        return path, [*verdict(groups, compare(groups, ARMS[0])), *notes]
-
-    def _search_table(self) -> tuple[Table, list[str]]:
-        """With the arms whose best rate has no worse one on each side."""
-        runs = [run for group in load_groups([self.folder / SEARCH]) for run in group.runs if run.state != "unfinished"]
-        losses = {(run.entry and run.entry.rung, run.recipe["optim.lr"]): run for run in runs}
-        rates = sorted({rate for _, rate in losses})
-
-        def cell(arm: str, rate: float) -> str:
-            run = losses.get((arm, rate))
-            return "" if run is None else "diverged" if run.state == "diverged" else number(run.final_loss, ".4f")
-
-        rows = [[arm, *(cell(arm, rate) + " *" * (rate == self.plan.rates[arm]) for rate in rates)] for arm in ARMS]
-        tried = {arm: [rate for each, rate in losses if each == arm] for arm in ARMS}
-        at_edge = [arm for arm in ARMS if self.plan.rates[arm] in (min(tried[arm]), max(tried[arm]))]
-        caption = (
-            "Held-out loss after a short run, on a seed that the main runs do not use. They take the rate with a star."
-        )
-        return Table("Learning rates", ["arm", *(f"{rate:g}" for rate in rates)], rows, caption), at_edge
-
 
 def _has_begun(run: PlannedRun) -> bool:
     return Path(str(run.recipe.run.dir)).exists()
 
 
-def _final_loss(run: PlannedRun) -> float:
-    loss = Run(Path(str(run.recipe.run.dir))).final_loss
-    return math.inf if loss is None else loss
+def final_loss(run: Run) -> float:
+    """Infinity for a run that diverged."""
+    return math.inf if run.final_loss is None else run.final_loss
 
 
 def _step_seconds(run: PlannedRun) -> float:

@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -16,6 +17,26 @@ def test_each_size_is_a_model_with_the_parameters_that_it_claims(size):
     matrices = [shape for name, shape in shapes.items() if ".blocks." in name and len(shape) == 2]
     assert sum(height * width for height, width in matrices) == size.block_parameters
     assert size.block_parameters > max((each.block_parameters for each in SIZES[: SIZES.index(size)]), default=0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_main_runs_get_the_best_rate_for_their_length_wherever_it_lies_between_those_tried(seed):
+    chance = random.Random(seed)
+    best, times = chance.uniform(0.012, 0.05), chance.uniform(3, 6)
+    losses = {rate: 3 + 0.05 * math.log(rate / best) ** 2 for rate in (0.005, 0.01, 0.02, 0.04, 0.08)}
+    assert design.rate_for_main_runs(losses, times) == pytest.approx(best / times**0.32, rel=0.05)
+
+
+def test_a_near_tie_in_the_search_does_not_set_two_arms_apart():
+    one, other = ({0.01: 3.12, 0.02: 3.08, 0.04: 3.08 + lead, 0.08: 3.12} for lead in (0.001, -0.001))
+    assert design.rate_for_main_runs(one, 4) == design.rate_for_main_runs(other, 4) == 0.018
+
+
+@pytest.mark.parametrize(
+    "losses", [{0.01: 3.2, 0.02: 3.1, 0.04: math.inf}, {0.02: 3.1, 0.04: 3.2, 0.08: 3.25}, {0.02: 3.1, 0.04: math.inf}]
+)
+def test_a_best_rate_at_an_end_or_beside_a_divergence_is_taken_as_it_is(losses):
+    assert design.rate_for_main_runs(losses, 1) == 0.02
 
 
 def test_runs_go_to_the_first_free_worker():

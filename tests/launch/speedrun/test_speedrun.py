@@ -59,8 +59,11 @@ def test_from_text_to_a_verdict_with_a_pause_on_the_way(trained):
     folder = Path("runs/speedrun")
     rates = json.loads((folder / "speedrun.json").read_text())["rates"]
     for arm in ARMS:
-        tried = {rows(each)[-1]["val/ntp"]: each.name for each in folder.glob(f"rates/{arm}_optim*")}
-        assert len(tried) >= 3 and f"-{rates[arm]}_" in tried[min(tried)]
+        tried = {rows(each)[-1]["val/ntp"]: each for each in folder.glob(f"rates/{arm}_optim*")}
+        best = tried[min(tried)]
+        times = rows(folder / f"main/{arm}_seed2")[-1]["step"] / rows(best)[-1]["step"]
+        lowered = float(best.name.removesuffix("_seed0").rpartition("-")[2]) / times**0.32
+        assert len(tried) >= 3 and times > 3 and 0.67 < rates[arm] / lowered < 1.5  # half-way to a neighbour
         assert max(row["lr"] for row in rows(folder / f"main/{arm}_seed2")) == pytest.approx(rates[arm], rel=0.05)
     assert len({rows(each)[-1]["tokens"] for each in folder.glob("main/*_seed*")}) == 1
     gap = json.loads(command("compare", folder, "--json"))["groups"][2]["final_gap"]
@@ -68,6 +71,8 @@ def test_from_text_to_a_verdict_with_a_pause_on_the_way(trained):
     page = (folder / "report.html").read_text()
     assert verdict in said and page.index(verdict) < page.index("<table>") and "Learning rates" in page
     assert {each["state"] for each in json.loads(command("status", folder, "--json"))} == {"finished"}
+    command("report", folder)
+    assert f"{rates['ncp']:g} for NCP" in page and (folder / "report.html").read_text() == page
 
     before = list(trained)
     assert verdict in command("speedrun", "--hours", 0.8, "--data", TEXT) and trained == before
@@ -153,3 +158,11 @@ def test_bad_input_is_refused_before_the_machine_is_measured(trained, monkeypatc
     with pytest.raises(InputError, match=message):
         command("speedrun", *arguments)
     assert [each.name for each in Path("mine").iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("arguments", [["status"], ["speedrun", "--hours", "1", "--out"]])
+@pytest.mark.parametrize(("content", "message"), [('{"version": 2}', "newer than"), ('{"version": 1}', "is damaged")])
+def test_a_plan_that_cannot_be_read_is_named(tmp_path, arguments, content, message):
+    (tmp_path / "speedrun.json").write_text(content)
+    with pytest.raises(InputError, match=message):
+        command(*arguments, tmp_path)
