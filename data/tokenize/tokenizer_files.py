@@ -25,6 +25,9 @@ _SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_
 SIDE_FILES = (CONFIG_FILE, _SPECIAL_MAP, GENERATION_FILE, _MODEL_CONFIG, _TEMPLATE)
 HUB_FILES = [TOKENIZER_FILE, *SIDE_FILES, _NAMED_TEMPLATES]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_ROLES_WITH_IDS = ("bos_token", "pad_token", "eos_token")
+#: The library's token ids are unsigned 32-bit integers.
+_ID_LIMIT = 1 << 32
 
 
 def is_hub_name(name: str) -> bool:
@@ -46,12 +49,12 @@ def load_tokenizer(name: str) -> Tokenizer:
     content = read_all(path)
     try:
         backend = new_backend(content.decode("utf-8-sig"), special_as_text=False)
-    except Exception as error:  # The library raises nothing narrower.
+    except Exception as error:
+        # The library reports a bad file as a bare Exception. A subclass, such as TypeError, is not the file's fault.
+        if type(error) not in (Exception, UnicodeDecodeError):
+            raise
         raise InputError(f"{name} is not a tokenizer in the tokenizer.json format: {error}") from None
-    try:
-        return _assemble(name, backend, posixpath.dirname(path))
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InputError(f"the files beside the tokenizer {name} are damaged: {error!r}") from None
+    return _assemble(name, backend, posixpath.dirname(path))
 
 
 def fetched(tokenizer: Tokenizer | str) -> Tokenizer:
@@ -90,11 +93,32 @@ def _download(name: str) -> str:
 def _side_file(folder: str, name: str) -> Any:
     try:
         text = read_all(f"{folder}/{name}").decode("utf-8-sig")
-        return dict(json.loads(text)) if name.endswith(".json") else text
+        return _checked(name, json.loads(text)) if name.endswith(".json") else text
     except MissingFile:
         return {}
-    except (ValueError, TypeError) as error:
+    except ValueError as error:
         raise InputError(f"{folder}/{name} is damaged: {error}") from None
+
+
+def _checked(name: str, content: Any) -> dict[str, Any]:
+    """Return a side file's JSON content, or raise ValueError if a value that we use has the wrong type."""
+    if not isinstance(content, dict):
+        raise ValueError("it must hold keys and values")
+    if name in (GENERATION_FILE, _MODEL_CONFIG):
+        for key in (f"{role}_id" for role in _ROLES_WITH_IDS):
+            if not all(isinstance(each, int) and each < _ID_LIMIT for each in _listed(content.get(key))):
+                raise ValueError(f"{key} must be a token id or a list of them, not {content[key]!r}")
+    else:
+        added = content.get("added_tokens_decoder", {})
+        if not isinstance(added, dict) or not all(_is_added_token(index, token) for index, token in added.items()):
+            raise ValueError("added_tokens_decoder must map ids to tokens, each with its content and boolean flags")
+    return content
+
+
+def _is_added_token(index: str, token: Any) -> bool:
+    if not (index.isdecimal() and int(index) < _ID_LIMIT and isinstance(token, dict)):
+        return False
+    return isinstance(token.get("content"), str) and all(isinstance(token.get(key, False), bool) for key in _FLAGS)
 
 
 def _assemble(name: str, backend: "Backend", folder: str) -> Tokenizer:
@@ -116,13 +140,14 @@ def _assemble(name: str, backend: "Backend", folder: str) -> Tokenizer:
     roles = {key: found[0] for key in config if key.endswith("_token") and (found := known(config[key]))}
     before, after = _tokens_around_a_text(backend)
     special = {index for index, token in backend.get_added_tokens_decoder().items() if token.special}
-    for role in "bos_token", "pad_token", "eos_token":
+    for role in _ROLES_WITH_IDS:
         # A model's config often has its class's default ids, which here may be ordinary tokens.
         if ids := [each for each in stated_ids(role) if each in special or (role == "eos_token" and not special)]:
             roles.setdefault(role, str(backend.id_to_token(ids[0])))
 
     serving = {key: config[key] for key in ("chat_template", "padding_side") if config.get(key)}
-    named = {path.stem: path.read_text(encoding="utf-8") for path in sorted(Path(folder).glob(_NAMED_TEMPLATES))}
+    template_paths = sorted(Path(folder).glob(_NAMED_TEMPLATES))
+    named = {path.stem: _side_file(str(path.parent), path.name) for path in template_paths}
     if template:
         every = [{"name": key, "template": text} for key, text in {"default": template, **named}.items()]
         serving["chat_template"] = every if named else template
