@@ -4,8 +4,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # Peers that tests and benchmarks compare us with. Their own pins clash with ours, so they come without them.
 PEERS := ai2-olmo-core cached-path bettermap dataclass-extensions importlib_resources ncp-olmo-eval
-# The oldest PyTorch that we support, and the pinned one. Each of their CUDA builds takes 5 GB in build/.
-CUDA_TORCHES := 2.11.0 $(shell sed -n 's/^torch==//p' constraints.txt)
+# The oldest and the newest PyTorch that we support. Each of their CUDA builds takes 5 GB in build/.
+CUDA_TORCHES := 2.11.0 $(shell sed -n 's/^torch==//p' requirements-newest.txt)
 BENCHMARKS := step_speed train_speed kernel_speed compiled_kernels planned_memory data_speed decode_speed adapt_speed \
 	long_context
 
@@ -33,7 +33,7 @@ test-cluster: $(VENV)/.dev
 test-cuda:
 	$(MAKE) --jobs 2 --output-sync --keep-going $(addprefix test-cuda-,$(CUDA_TORCHES))
 
-# Compiling is slow, so the two share the work. The pinned PyTorch gets a whole `make gpu-check`, and of the real-size
+# Compiling is slow, so the two share the work. The newest PyTorch gets a whole `make gpu-check`, and of the real-size
 # steps only those at 190M.
 CHOSEN := -k 'not test_steps or launches_at_190m'
 test-cuda-2.11.0: CHOSEN := -k 'not every_part_of_gpu_check'
