@@ -33,8 +33,10 @@ def source(tmp_path):
 
 
 @pytest.fixture
-def env(tmp_path):
+def env(tmp_path, monkeypatch):
     """Create a virtual environment and delete it afterwards, since pytest would keep its gigabytes."""
+    # Let Python cache bytecode, or each command would compile PyTorch's modules again: see `install`.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     call(sys.executable, "-m", "venv", tmp_path / "env")
     yield tmp_path / "env"
     shutil.rmtree(tmp_path / "env")
