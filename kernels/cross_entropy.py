@@ -71,6 +71,19 @@ def _logits_to_gradient(logits: Tensor, targets: Tensor, vocab_size: int, z_weig
     return ((normaliser - picked) * counted).squeeze(1), (normaliser.square() * counted).squeeze(1)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    """Add left @ right to `total`, which may be float32 where they are bf16. The first product overwrites it."""
+    beta = 0 if is_first else 1
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=beta)
+    elif total.is_cuda and torch.cuda.get_device_capability(total.device)[0] >= 8:
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
+    elif is_first:  # without a mixed-precision matmul, each product is rounded once and the sum is not
+        total.copy_(left @ right)
+    else:
+        total.add_(left @ right)
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -87,7 +100,9 @@ class _HeadLoss(torch.autograd.Function):
         if uses_triton(hidden.device) and vocab_size % VOCAB_MULTIPLE:
             weight = F.pad(weight, (0, 0, 0, -vocab_size % VOCAB_MULTIPLE))
         by_hidden = torch.empty_like(hidden) if hidden_grad_wanted else None
-        by_weight = torch.zeros_like(weight) if weight_grad_wanted else None
+        # Summing many slices in bf16 would round the total at each of them.
+        sum_dtype = wide_dtype(weight) if len(hidden) > rows else weight.dtype
+        by_weight = torch.empty_like(weight, dtype=sum_dtype) if weight_grad_wanted else None
         parts = []
         for start in range(0, len(hidden), rows):
             span = slice(start, start + rows)
@@ -96,10 +111,11 @@ class _HeadLoss(torch.autograd.Function):
             if by_hidden is not None:
                 by_hidden[span].addmm_(logits, weight, beta=0)
             if by_weight is not None:
-                by_weight.addmm_(logits.T, hidden[span])
+                _add_product(by_weight, logits.T, hidden[span], is_first=start == 0)
             del logits  # or two slices would be alive at once
         losses, z_losses = torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
-        ctx.save_for_backward(by_hidden, None if by_weight is None else by_weight[:vocab_size])
+        del weight  # the padded copy makes room for the gradient's cast
+        ctx.save_for_backward(by_hidden, None if by_weight is None else by_weight[:vocab_size].to(hidden.dtype))
         ctx.mark_non_differentiable(losses, z_losses)
         return losses.sum() + z_weight * z_losses.sum(), losses, z_losses
 

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from ncp.errors import InputError
 from ncp.kernels import cpp
 from ncp.kernels.backend import using_kernels
 from ncp.kernels.check import TOLERANCE, Sizes, _values_and_gradients, cases, check_kernels, largest_error
+from ncp.kernels.cross_entropy import head_loss, head_loss_definition
 from ncp.kernels.routes import Routing, Sources, StackedSources, by_cpp, by_torch, ops
 
 CPU = torch.device("cpu")
@@ -150,3 +152,20 @@ def test_frozen_sources_are_not_gathered_and_the_rest_once(monkeypatch):
 
 def test_the_kernels_folder_does_not_shadow_the_package_that_transformers_imports():
     assert not (ROOT / "kernels/__init__.py").exists()
+
+
+def test_the_heads_weight_gradient_is_as_exact_in_many_slices_as_in_one():
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = (torch.randn(rows, 32, generator=generator).bfloat16() for rows in (56 * 16, 200))
+    targets = torch.randint(200, (len(hidden),), generator=generator)
+
+    def gradient(loss, dtype):
+        leaf = (weight / 8).to(dtype).requires_grad_()
+        loss(hidden.to(dtype), leaf, targets, 0.0)[0].backward()
+        return leaf.grad.double()
+
+    exact = gradient(head_loss_definition, torch.float64)
+    one, many = (
+        (gradient(partial(head_loss, slice_rows=rows), torch.bfloat16) - exact).norm() for rows in (len(hidden), 16)
+    )
+    assert many < 1.4 * one
