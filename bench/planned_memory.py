@@ -13,7 +13,8 @@ from ncp.model import ModelConfig
 from ncp.model.parameters import InitialWeights
 from ncp.model.weights import build_empty
 from ncp.train.config import OptimConfig, TrainConfig
-from ncp.train.distributed.memory import Layout, memory_by_part, total
+from ncp.train.distributed.layout import Layout
+from ncp.train.distributed.memory import memory_by_part, total
 from ncp.train.distributed.ranks import join_ranks
 from ncp.train.distributed.sharding import compute_dtype, fill_shards, prepare
 from ncp.train.micro_batches import accumulate_gradients, micro_batch_rows, split
@@ -35,7 +36,7 @@ def planned_and_measured(recipe: TrainRecipe) -> tuple[float, int]:
             prepare(model, ranks, recipe.train)
             fill_shards(model.named_parameters(), InitialWeights(model, 0).rows, ranks)
             optimizer = Optimizer(model, recipe.optim, ranks, compute_dtype(recipe.train, ranks.device))
-            optimizer.step(1.0, accumulate_gradients(model, objective, batch, recipe.train, ranks)[0])
+            optimizer.step(1.0, accumulate_gradients(model, objective, batch, ranks)[0])
 
         planned = total(memory_by_part(Layout(recipe, ranks.world, ranks.device.type)))
         return planned, peak_bytes(start_and_step, ranks.device)

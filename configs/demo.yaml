@@ -17,7 +17,6 @@ data:
 train:
   steps: 400
   batch_size: 16
-  reshard: false
 optim:
   lr: 2e-2
   warmup_steps: 20

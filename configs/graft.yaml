@@ -12,7 +12,6 @@ train:
   steps: 2000
   batch_size: 128
   micro_batch_size: auto
-  reshard: false
 loss:
   z: 0 # the base may not have been trained with it
 optim:

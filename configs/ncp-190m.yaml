@@ -20,7 +20,6 @@ train:
   steps: 8284 # 3.8B tokens: 20 for each parameter
   batch_size: 224 # 160 (N / 108M)^(2/3), rounded
   micro_batch_size: auto
-  reshard: false
 loss: # the paper gives no weights; these are ours, see docs/architecture.md
   ncp: 1.0
   vq: 1.0

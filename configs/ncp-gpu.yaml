@@ -18,7 +18,6 @@ train:
   steps: 600
   batch_size: 64
   micro_batch_size: auto
-  reshard: false
 optim:
   lr: 1e-2
   warmup_steps: 30

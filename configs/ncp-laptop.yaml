@@ -17,7 +17,6 @@ data:
 train:
   steps: 300
   batch_size: 8
-  reshard: false
 optim:
   lr: 4e-2
   warmup_steps: 15

@@ -15,7 +15,6 @@ data:
 train:
   steps: 1400
   batch_size: 16
-  reshard: false
 optim:
   lr: 6e-3
   warmup_steps: 50

@@ -47,7 +47,7 @@ def attention_definition(
     return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), value)
 
 
-def _flash_generation(device: torch.device, dtype: torch.dtype, head_size: int) -> int:
+def flash_generation(device: torch.device, dtype: torch.dtype, head_size: int) -> int:
     """The GPU's major compute capability if flash kernels can take these tensors, else 0."""
     if device.type != "cuda" or dtype not in (torch.bfloat16, torch.float16) or head_size % 8 or head_size > 256:
         return 0
@@ -57,7 +57,7 @@ def _flash_generation(device: torch.device, dtype: torch.dtype, head_size: int) 
 
 @torch.compiler.assume_constant_result
 def _choice(device: torch.device, dtype: torch.dtype, head_size: int, windowed: bool, packed: bool = False) -> str:
-    generation = _flash_generation(device, dtype, head_size)
+    generation = flash_generation(device, dtype, head_size)
     if generation and not is_torch_only() and (version := flash.best(generation, head_size, windowed or packed)):
         return version
     if not (windowed or packed):
@@ -67,7 +67,7 @@ def _choice(device: torch.device, dtype: torch.dtype, head_size: int, windowed: 
 
 @torch.compiler.assume_constant_result
 def _takes_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    return bool(_flash_generation(device, dtype, head_size))
+    return bool(flash_generation(device, dtype, head_size))
 
 
 def attention_backend(

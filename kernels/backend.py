@@ -13,6 +13,8 @@ from torch import Tensor
 _TRITON_INSTALLED = importlib.util.find_spec("triton") is not None
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _torch_only = False
+# The kernels were checked with fused multiply-adds. Triton 3.9 warns unless it is told, as 3.10 changes the default.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 
 @contextmanager

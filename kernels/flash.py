@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import inspect
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -16,40 +17,87 @@ class Version(NamedTuple):
     largest_head: int
     #: Without a window, PyTorch itself has version 2's kernel, and on Hopper cuDNN's at about twice its speed.
     beats_sdpa: bool
+    #: Its name for pip.
+    distribution: str
 
 
 #: Best first.
 VERSIONS = {
-    "flash-attn 3": Version(("flash_attn_3.flash_attn_interface", "flash_attn_interface"), (9,), 256, True),
-    "flash-attn 4": Version(("flash_attn.cute.interface",), (9, 10), 128, True),
-    "flash-attn 2": Version(("flash_attn",), (8, 9, 10, 11, 12), 256, False),
+    "flash-attn 3": Version(
+        ("flash_attn_3.flash_attn_interface", "flash_attn_interface"), (9,), 256, True, "flash-attn-3"
+    ),
+    "flash-attn 4": Version(("flash_attn.cute.interface",), (9, 10), 128, True, "flash-attn-4"),
+    "flash-attn 2": Version(("flash_attn",), (8, 9, 10, 11, 12), 256, False, "flash-attn"),
 }
 _modules: dict[str, Any] = {}
+#: Why each version that is in `_modules` as None could not be imported.
+_failures: dict[str, str] = {}
+
+
+def _is_installed(version: str) -> bool:
+    try:
+        return bool(importlib.metadata.distribution(VERSIONS[version].distribution))
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
+def _import(version: str, name: str) -> Any:
+    # flash-attn 2.8 has an early module of version 4's name, whose backward pass has no window.
+    if version == "flash-attn 4" and not _is_installed(version):
+        raise ModuleNotFoundError(name)
+    module = importlib.import_module(name)
+    if version != "flash-attn 4":
+        return module if module.flash_attn_func else None
+    if "window_size_left" not in inspect.signature(module._flash_attn_bwd).parameters:
+        raise ImportError(f"{name} has no windows in its backward pass; flash-attn 2 may have overwritten it")
+    return module
 
 
 def _load(version: str) -> Any:
     for name in VERSIONS[version].modules:
         try:
-            if version != "flash-attn 4":
-                module = importlib.import_module(name)
-                return module if module.flash_attn_func else None
-            # flash-attn 2.8 has an early module of this name, whose backward pass has no window.
-            importlib.metadata.distribution("flash-attn-4")
-            module = importlib.import_module(name)
-            return module if "window_size_left" in inspect.signature(module._flash_attn_bwd).parameters else None
-        except Exception:  # not installed, or built for other versions of what it needs
-            continue
+            return _import(version, name)
+        except Exception as error:  # not installed, or built for other versions of what it needs
+            if version not in _failures or not isinstance(error, ModuleNotFoundError):
+                _failures[version] = f"{type(error).__name__}: {error}"
     return None
+
+
+def _unsuitable(version: Version, generation: int, head_size: int) -> str | None:
+    """Return the reason why a version cannot run on this GPU with this head size, if there is one."""
+    if generation not in version.generations:
+        return f"it has no kernels for compute capability {generation}"
+    return f"it takes heads of at most {version.largest_head} values" if head_size > version.largest_head else None
 
 
 def best(generation: int, head_size: int, windowed: bool) -> str | None:
     for name, version in VERSIONS.items():
-        if generation in version.generations and head_size <= version.largest_head and (windowed or version.beats_sdpa):
+        if not _unsuitable(version, generation, head_size) and (windowed or version.beats_sdpa):
             if name not in _modules:
                 _modules[name] = _load(name)
             if _modules[name] is not None:
                 return name
     return None
+
+
+def advice(generation: int, head_size: int, windowed: bool) -> list[str]:
+    """Say why an installed version is not used, and what to install where attention would gain by it.
+
+    `windowed` is whether any layer has a sliding window or document masks, for which PyTorch's own kernel is
+    flash-attn 2's.
+    """
+    chosen, lines = best(generation, head_size, windowed), []
+    for name in takewhile(lambda each: each != chosen, VERSIONS):
+        reason = _unsuitable(VERSIONS[name], generation, head_size) or _failures.get(name)
+        if reason and _is_installed(name):
+            lines.append(f"{name} is installed but not used: {reason}")
+    is_slow = windowed and not (chosen and VERSIONS[chosen].beats_sdpa)
+    if is_slow and not _unsuitable(VERSIONS["flash-attn 4"], generation, head_size):
+        lines.append(
+            "Attention with windows or document masks runs at about half speed without flash-attn 4: "
+            "pip install 'ncp-pretrain[flash]'"
+        )
+    return lines
 
 
 def attend(

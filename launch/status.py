@@ -21,6 +21,7 @@ from ..errors import InputError
 from ..locking import FolderLock
 from ..model.storage.checkpoint import checkpoints_in
 from ..settings import require
+from ..train.distributed.logs import STAMP
 from ..train.folder import RunFolder
 from .slurm.options import parse
 from .slurm.queue import LOG, Job, log_path, my_jobs
@@ -30,7 +31,8 @@ from .speedrun import stored
 SWEEP_LOG = "train.log"
 SQUEUE_SECONDS, LOG_TAIL_BYTES = 3, 1 << 16
 _ERROR = re.compile(
-    r"^(?:\[rank\d+\]: )?(?:error: (.*)|([\w.]*(?:Error|Exception): .*)|(Not requeued: (?!the job was).*))", re.M
+    rf"^{STAMP}(?:\[rank\d+\]: )?(?:error: (.*)|([\w.]*(?:Error|Exception): .*)|(Not requeued: (?!the job was).*))",
+    re.M,
 )
 _NEW_START = re.compile(r"^(?:Job \S+, attempt \d+, on |.*: [\d,]+ parameters[;,] )", re.M)
 

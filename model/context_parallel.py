@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -27,20 +26,23 @@ class Piece(NamedTuple):
     group: str
 
 
-@torch.library.custom_op("ncp::all_to_all", mutates_args=())
-def _all_to_all(parts: Tensor, group: str) -> Tensor:
+def _exchange(parts: Tensor, piece: Piece) -> Tensor:
+    """This is a functional collective, whose start and wait are two operations that the compiler can move apart."""
+    collectives, one_each = torch.ops._c10d_functional, [1] * piece.degree
+    return collectives.wait_tensor(collectives.all_to_all_single(parts.contiguous(), one_each, one_each, piece.group))
+
+
+class _AllToAll(torch.autograd.Function):
     """Sends parts[i] to rank i, and returns what each rank sent here. It is its own transpose."""
-    received = parts.new_empty(parts.shape)
-    dist.all_to_all_single(received, parts.contiguous(), group=dist.distributed_c10d._resolve_process_group(group))  # type: ignore[arg-type]
-    return received
 
+    @staticmethod
+    def forward(ctx: Any, parts: Tensor, piece: Piece) -> Tensor:
+        ctx.piece = piece
+        return _exchange(parts, piece)
 
-def _keep_group(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
-    ctx.group = inputs[1]
-
-
-_all_to_all.register_fake(lambda parts, group: parts.new_empty(parts.shape))
-_all_to_all.register_autograd(lambda ctx, grad: (_all_to_all(grad, ctx.group), None), setup_context=_keep_group)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _exchange(grad, ctx.piece), None
 
 
 def _to_heads(piece: Piece, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -50,14 +52,15 @@ def _to_heads(piece: Piece, *tensors: Tensor) -> tuple[Tensor, ...]:
         copies = piece.degree // math.gcd(piece.degree, each.shape[2])  # of keys and values with too few heads
         each = each if copies == 1 else each.repeat_interleave(copies, 2)
         dealt.append(each.unflatten(2, (piece.degree, -1)).movedim(2, 0))
-    whole = _all_to_all(torch.cat(dealt, 3), piece.group).transpose(0, 1).flatten(1, 2)
+    whole = _AllToAll.apply(torch.cat(dealt, 3), piece).transpose(0, 1).flatten(1, 2)
     return whole.split([each.shape[3] for each in dealt], 2)
 
 
 def _attend(piece: Piece, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-    query, key, value = _to_heads(piece, query, key, value)
+    # The values are a message of their own, so that a compiled block projects them while the first is under way.
+    (query, key), (value,) = _to_heads(piece, query, key), _to_heads(piece, value)
     parts = attend(query, key, value, window).unflatten(1, (piece.degree, -1)).transpose(0, 1)
-    return _all_to_all(parts, piece.group).movedim(0, 2).flatten(2, 3)
+    return _AllToAll.apply(parts, piece).movedim(0, 2).flatten(2, 3)
 
 
 class RowPieces(WholeRows):
@@ -84,7 +87,7 @@ class RowPieces(WholeRows):
         return Signals(forecast, raw, 1)
 
     def _from_all(self, own: Tensor) -> Tensor:
-        return _all_to_all(own.expand(self.piece.degree, *own.shape), self.piece.group)
+        return _AllToAll.apply(own.expand(self.piece.degree, *own.shape), self.piece)
 
     def _from_neighbour(self, edge: Tensor, side: int) -> Tensor:
         """It wraps round, so that the first and last ranks build the same graph as the others."""

@@ -30,6 +30,7 @@ from ..model.storage.checkpoint import (
 )
 from ..model.storage.manifest import Manifest
 from .config import CheckpointConfig, is_due
+from .distributed.hardware import synchronise
 from .distributed.ranks import Ranks
 from .distributed.sharding import local
 from .distributed.watchdog import WRITER_THREAD
@@ -98,11 +99,12 @@ class Checkpointer:
         self.wait()
         tensors = {kind: dict(named) for kind, named in parts.items()}
         shapes = {kind: {name: list(each.shape) for name, each in named.items()} for kind, named in tensors.items()}
-        copies = {
-            part_name(kind, self.ranks.shard): {name: local(each).to("cpu", copy=True) for name, each in named.items()}
-            for kind, named in tensors.items()
-            if self.ranks.rank < self.ranks.shards  # the other replicas hold the same
-        }
+        ranks, copies = self.ranks, {}
+        for number, (kind, named) in enumerate(tensors.items()):
+            # All replicas hold the same values, so they take the files in turn, and no node copies and hashes them all.
+            if (ranks.shard * len(tensors) + number) % ranks.replicas == ranks.replica:
+                copies[part_name(kind, ranks.shard)] = {name: _on_host(each) for name, each in named.items()}
+        synchronise(ranks.device)
         self.pending = self.writer.submit(self._write, copies, replace(manifest, shapes=shapes))
         self.last_time = time.monotonic()
 
@@ -177,6 +179,11 @@ class Checkpointer:
         for prefix in PARTIAL, REMOVED:
             for path in self.folder.checkpoints.glob(f"{prefix}step-*"):
                 shutil.rmtree(path)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """Start to copy this rank's rows to the host. PyTorch puts a non-blocking copy from a GPU into pinned memory."""
+    return local(tensor).to("cpu", non_blocking=True, copy=True)
 
 
 def _is_kept_for_good(path: Path) -> bool:

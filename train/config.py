@@ -6,6 +6,11 @@ from dataclasses import dataclass, field
 
 from ..settings import at_least, one_of, positive, require
 
+#: The spellings that OmegaConf accepts for the other Boolean keys.
+_BOOLEANS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "n", "off", "0"), False
+)
+
 
 @dataclass
 class RunConfig:
@@ -48,7 +53,7 @@ class TrainConfig:
     precision: str = "auto"
     #: `auto` takes the fastest kernels there are; `torch` does without Triton, flash-attn and our C++.
     kernels: str = "auto"
-    #: Compile each block; null means on GPUs, unless `kernels` is `torch`.
+    #: Compile each block; null means [where it pays](training.md#compilation), unless `kernels` is `torch`.
     compile: bool | None = None
     #: Activations to recompute: `none`, `selective` (the feed-forward's wide ones) or `full` (whole blocks).
     recompute: str = "none"
@@ -56,20 +61,32 @@ class TrainConfig:
     float8: bool = False
     #: Ranks that [share each sequence](long-context.md#context-parallelism), each holding a piece of its activations.
     context_parallel: int = 1
-    #: Ranks that share one copy of the model; null means all. Fewer gives hybrid sharding.
-    shard_size: int | None = None
-    #: Free each block's gathered weights after use. False is faster, if the whole model fits a GPU.
-    reshard: bool = True
+    #: Ranks that share one copy of the model: a number, null for all, or [`auto`](training.md#sharding).
+    shard_size: int | str | None = "auto"
+    #: Free a block's gathered weights after use: `true`, `token_blocks` (not the concept stack), `false` or `auto`.
+    reshard: bool | str = "auto"
     #: End the job when a rank makes no progress for this long.
     timeout_minutes: float = 30.0
 
     def __post_init__(self) -> None:
-        with suppress(ValueError):  # a recipe's values arrive as text, and a key that may be text is not converted
-            if isinstance(self.micro_batch_size, str):
-                self.micro_batch_size = int(self.micro_batch_size)
+        # A recipe's values arrive as text, and OmegaConf does not convert a key that may also be text.
+        for name in "micro_batch_size", "shard_size":
+            if isinstance(value := getattr(self, name), str):
+                with suppress(ValueError):
+                    setattr(self, name, int(value))
+        if isinstance(self.reshard, str):
+            self.reshard = _BOOLEANS.get(self.reshard.lower(), self.reshard)
 
     def compiles_on(self, device_type: str) -> bool:
         return device_type == "cuda" and self.kernels == "auto" if self.compile is None else self.compile
+
+    def shards_among(self, world: int) -> int:
+        """Return the number of ranks that share one copy of the model. An unresolved `auto` counts as all of them."""
+        return min(self.shard_size, world) if isinstance(self.shard_size, int) else world
+
+    def reshards(self, stack: str) -> bool:
+        """Return True if the blocks of this stack free their gathered weights after use."""
+        return stack != "concepts" if self.reshard == "token_blocks" else bool(self.reshard)
 
     def rows_a_rank(self, world: int) -> int:
         """The most sequences of a batch that a rank works on, whole or in part."""
@@ -81,12 +98,15 @@ class TrainConfig:
         return min(self.steps, self.stop_at or self.steps)
 
     def check(self) -> None:
-        at_least("train", self, 1, "steps", "stop_at", "batch_size", "shard_size", "context_parallel")
-        size = self.micro_batch_size
-        require(
-            size in (None, "auto") or (isinstance(size, int) and size >= 1),
-            f"train.micro_batch_size must be at least 1, auto or null, not {size}",
-        )
+        at_least("train", self, 1, "steps", "stop_at", "batch_size", "context_parallel")
+        for name in "micro_batch_size", "shard_size":
+            size = getattr(self, name)
+            require(
+                size in (None, "auto") or (isinstance(size, int) and size >= 1),
+                f"train.{name} must be at least 1, auto or null, not {size}",
+            )
+        if not isinstance(self.reshard, bool):
+            one_of("train.reshard", self.reshard, "auto", "true", "token_blocks", "false")
         at_least("train", self, 0, "start_step")
         positive("train", self, "timeout_minutes", "tokens")
         one_of("train.init_with", self.init_with, "weights", "optimizer", "progress")

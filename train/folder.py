@@ -29,6 +29,7 @@ class RunFolder:
         self.recipe = self.path / "recipe.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints, self.code = self.path / "checkpoints", self.path / "code"
+        self.hangs = self.path / "hangs"
         self._about, self._remote_facts = self.path / "run.json", self.path / "remote-shards.json"
         self.lock = FolderLock(self.path, "run")
 

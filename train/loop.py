@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
@@ -18,11 +17,13 @@ from ..kernels.backend import using_kernels
 from ..model.user_code import load_parts
 from ..settings import require
 from .config import is_due
+from .distributed.logs import logging_as
 from .distributed.lookahead import Lookahead
 from .distributed.ranks import join_ranks
 from .distributed.signals import stop_requests
 from .folder import RunFolder
 from .micro_batches import batches_from
+from .monitoring.pacing import GarbageCollector, Stopwatch
 from .monitoring.profiling import StepProfiler
 from .monitoring.reporting import Reporter, say
 from .recipe import TrainRecipe
@@ -63,6 +64,8 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
     with ExitStack() as stack:
         stop = stack.enter_context(stop_requests())
         ranks = stack.enter_context(join_ranks(recipe.train.shard_size, recipe.train.timeout_minutes))
+        stack.enter_context(logging_as(ranks.rank))
+        ranks.watchdog.hangs = folder.hangs
         tell: Callable[[str], None] = say if ranks.is_leader else lambda _: None
         with ranks.together():
             if ranks.is_leader:
@@ -97,8 +100,10 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
         del start  # and with it the files that it has open
         profiler = StepProfiler(recipe.log.profile_at if ranks.is_leader else None, folder.path / "profile")
         stack.callback(profiler.close)
+        collector = GarbageCollector()
+        stack.callback(collector.release)
 
-        _run(trainer, last_step, stop, reporter, profiler)
+        _run(trainer, last_step, stop, reporter, profiler, collector)
         ending = "Finished" if trainer.step == config.steps else "Paused"
         tell(f"{ending} at step {trainer.step} of {config.steps}; the run is in {folder.path}.")
         return trainer.step
@@ -121,11 +126,18 @@ def _take_back_extension(folder: RunFolder, start: Start) -> None:
         folder.describe(history=asdict(start.history), failure=None, error=None)
 
 
-def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | None, profiler: StepProfiler) -> None:
+def _run(
+    trainer: Trainer,
+    last_step: int,
+    stop: Event,
+    reporter: Reporter | None,
+    profiler: StepProfiler,
+    collector: GarbageCollector,
+) -> None:
     recipe, ranks = trainer.recipe, trainer.ranks
     first_step, watchdog = trainer.step + 1, ranks.watchdog
     with closing(batches_from(first_step, trainer.dataset, recipe, ranks)) as batches:
-        started, ahead = time.perf_counter(), Lookahead(trainer, batches, stop, last_step)
+        stopwatch, ahead = Stopwatch(), Lookahead(trainer, batches, stop, last_step)
         ahead.send()
         stopping = ahead.receive().stopping
         while trainer.step < last_step and not stopping:
@@ -142,9 +154,12 @@ def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | Non
             inspections, scores = trainer.measurements(), trainer.scores_are_due
             logs = is_due(trainer.step, recipe.log.every) or trainer.step == last_step or bool(inspections) or scores
             row = {name: value.item() for name, value in measured.items()} if logs else {}
-            trainer.seconds += time.perf_counter() - started
+            trainer.seconds += stopwatch.lap()  # what follows, up to the copy for a save, counts for the next step
             if logs:
                 row = trainer.progress() | row
+            if inspections or scores:
+                collector.release()
+            with stopwatch.paused():
                 for inspect in inspections:
                     watchdog.enter(f"the validation of step {trainer.step}", slow=True)
                     row |= inspect()
@@ -158,18 +173,19 @@ def _run(trainer: Trainer, last_step: int, stop: Event, reporter: Reporter | Non
                     trainer.checkpoints.raise_failure()
                 _stop_if_diverged(trainer, row)
             if scores:
-                _save(trainer, wait=True)  # so that not even a crash in a benchmark costs a step, or comes again
-                found = trainer.scores(stop.is_set)
-                with ranks.together():
-                    if reporter is not None:
-                        reporter.add_scores(row, found)
+                with stopwatch.paused():
+                    _save(trainer, wait=True)  # so that not even a crash in a benchmark costs a step, or comes again
+                    found = trainer.scores(stop.is_set)
+                    with ranks.together():
+                        if reporter is not None:
+                            reporter.add_scores(row, found)
             if logs or ranks.world == 1:  # where asking costs nothing, a late request need not wait a step
                 stopping, saving = map(bool, ranks.total(stop.is_set(), trainer.checkpoints.is_due(trainer.step)))
             if stopping and reporter is not None:
                 say(f"Asked to stop: saving step {trainer.step}.")
             if saving:
                 _save(trainer, wait=False)
-            started = time.perf_counter()
+            collector.after_step(trainer.step)
     _save(trainer, wait=True)
 
 

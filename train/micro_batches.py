@@ -112,7 +112,6 @@ def accumulate_gradients(
     model: nn.Module,
     objective: Objective,
     batch: Split,
-    config: TrainConfig,
     ranks: Ranks,
     before_last: Callable[[], None] = lambda: None,
 ) -> tuple[Tensor, Tensor]:
@@ -121,7 +120,7 @@ def accumulate_gradients(
     for index, sequences in enumerate(batch.micro_batches, 1):
         if is_last := index == len(batch.micro_batches):
             before_last()
-        with micro_batch(model, config, is_last):
+        with micro_batch(model, is_last):
             measured = objective(model, sequences.to(ranks.device), batch.counts)
             (measured.loss * ranks.world).backward()  # FSDP averages over the ranks, and the parts must add up
         totals += torch.cat([measured.loss.detach()[None], measured.terms])

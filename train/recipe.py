@@ -61,6 +61,11 @@ class TrainRecipe:
     def tokens_a_step(self) -> int:
         return self.train.batch_size * self.data.seq_len
 
+    @property
+    def has_windows(self) -> bool:
+        """Whether the sequences are long enough for sliding-window attention to hide any position."""
+        return self.model.window is not None and self.model.window < self.data.seq_len - 1
+
     def with_tokens_as_steps(self) -> TrainConfig:
         """A run knows its length in steps alone."""
         if self.train.tokens is None:

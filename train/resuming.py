@@ -29,6 +29,20 @@ def resumed_recipe(recipe: TrainRecipe, stored: Checkpoint) -> TrainRecipe:
     return replace(recipe, model=replace(model, vocab_size=model.vocab_size or stored.config.vocab_size), train=train)
 
 
+def with_stored_layout(recipe: TrainRecipe, stored: Checkpoint, world: int) -> TrainRecipe:
+    """Replace a default `auto` in `train.shard_size` and `train.reshard` by the setting that the run has had so far."""
+    before, train = TrainRecipe.from_sections(stored.manifest.recipe).train, recipe.train
+    if train.reshard == "auto" and not recipe.is_stated("train.reshard"):
+        train = replace(train, reshard=before.reshard)
+    if (
+        train.shard_size == "auto"
+        and not recipe.is_stated("train.shard_size")
+        and world % before.shards_among(world) == 0
+    ):
+        train = replace(train, shard_size=before.shard_size)
+    return replace(recipe, train=train)
+
+
 def refuse_changes(recipe: TrainRecipe, stored: Checkpoint) -> None:
     before, run = TrainRecipe.from_sections(stored.manifest.recipe), recipe.run.dir
     fixed = changed_keys(stored, recipe, (*FIXED_KEYS, *task_class(before).fixed_keys, *task_class(recipe).fixed_keys))

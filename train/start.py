@@ -21,7 +21,7 @@ from .dotted_keys import described
 from .folder import RunFolder
 from .history import changed_keys, continued, cost_of, history_of
 from .recipe import TrainRecipe
-from .resuming import refuse_changes, resumed_recipe
+from .resuming import refuse_changes, resumed_recipe, with_stored_layout
 from .tasks import task_class
 from .tasks.task import Say, Task
 
@@ -105,7 +105,7 @@ def _resume(recipe: TrainRecipe, stored: Checkpoint, folder: RunFolder, ranks: R
     with ranks.together():
         if recipe.train.trust_code:
             trust(stored.config, stored.path)
-        recipe = resumed_recipe(recipe, stored)
+        recipe = with_stored_layout(resumed_recipe(recipe, stored), stored, ranks.world)
         refuse_changes(recipe, stored)
     tokenizer = ranks.from_leader(lambda: kept_tokenizer(stored))
     recipe, dataset = _with_dataset(

@@ -14,7 +14,8 @@ from ..data.dataset import Batch
 from ..data.shards.manifest import digest
 from ..data.tokenize.tokenizer import Tokenizer
 from ..files import write_files, write_whole
-from ..kernels.attention import attention_backend
+from ..kernels import flash
+from ..kernels.attention import attention_backend, flash_generation
 from ..kernels.check import Sizes, check_kernels
 from ..kernels.routes.ops import route_backend
 from ..model.config import ModelConfig
@@ -25,11 +26,12 @@ from ..model.user_code import code_files
 from .causality import refuse_looking_ahead, refuse_mixing_positions
 from .checkpoint import Checkpointer, set_aside
 from .config import is_due
+from .distributed.fitting import as_typed
 from .distributed.float8 import use_float8
 from .distributed.hardware import describe_job, keep_freed_memory, peak_flops
 from .distributed.ranks import Ranks
 from .distributed.sharding import compute_dtype, fill_shards, prepare, whole_copy
-from .distributed.tuning import settle
+from .distributed.tuning import resolve_arithmetic, resolve_layout
 from .dotted_keys import described
 from .folder import FORMAT_VERSION, RunFolder
 from .masking import MaskTally
@@ -67,16 +69,19 @@ class Trainer:
         self.step, self.tokens, self.seconds = start.step, start.tokens, start.seconds
         self.masks = MaskTally(self.recipe, self.dataset, start.masked)
         self.saved_step, self.logged = self.step, (self.tokens, self.masks.spared, self.seconds)
-        self.history = start.history.on(describe_job(ranks.device, ranks.world))
         recipe, task = self.recipe, self.task
-        self.config = config = settle(recipe, ranks, start.resumed.manifest if start.resumed else None)
-        self.dtype = compute_dtype(config, ranks.device)
-        ranks.share_rows(config.context_parallel)
+        resolved = resolve_arithmetic(recipe, ranks, start.resumed.manifest if start.resumed else None)
+        self.dtype = compute_dtype(resolved.train, ranks.device)
         if ranks.device.type == "cpu":
             keep_freed_memory()
-        elif config.kernels == "auto":
+        elif recipe.train.kernels == "auto":
             with ranks.together():
                 check_kernels(kernel_sizes(recipe.model, recipe.data.mask_documents), ranks.device, self.dtype)
+        # The estimate of memory is too high for frozen weights, and a run that has saved has fitted before.
+        self.config = config = resolve_layout(resolved, ranks, must_fit=not (task.freezes or start.resumed))
+        chose_to_compile = ranks.device.type == "cpu" and config.compile and recipe.train.compile is None
+        job = describe_job(ranks.device, ranks.world) + (", compiled" if chose_to_compile else "")
+        self.history = start.history.on(job)
 
         self.model: Any = task.model
         self.objective = task.objective
@@ -150,6 +155,10 @@ class Trainer:
             f"{ranks.device.type} rank(s) in {precision}; "
             f"{micro_batches} micro-batch(es) of {rows}{pieces}; {self._backends()}"
         )
+        if ranks.shards > 1:
+            say(f"The layout is {as_typed({'shard_size': ranks.shards, 'reshard': self.config.reshard})}.")
+        for line in self._attention_advice():
+            say(line)
         for line in self.dataset.summary(recipe.data_position(recipe.train.steps) + recipe.train.batch_size):
             say(line)
         for line in flops_per_token(recipe.model, recipe.data.seq_len).caveats if recipe.model.parts else []:
@@ -167,11 +176,17 @@ class Trainer:
             say(f"The learning rate climbs back to its new schedule over {rewarm.steps:,} steps.")
 
     def _backends(self) -> str:
-        model, device = self.recipe.model, self.ranks.device
-        windowed = model.window is not None and model.window < self.recipe.data.seq_len - 1
+        model, device, windowed = self.recipe.model, self.ranks.device, self.recipe.has_windows
         routes = "" if model.routes == "none" else f"routes by {route_backend(device, self.dtype).NAME}; "
         backend = attention_backend(device, self.dtype, model.head_size, windowed, self.recipe.data.mask_documents)
-        return f"{routes}attention by {backend}"
+        return f"{'compiled' if self.config.compile else 'not compiled'}; {routes}attention by {backend}"
+
+    def _attention_advice(self) -> list[str]:
+        model, data = self.recipe.model, self.recipe.data
+        generation = flash_generation(self.ranks.device, self.dtype, model.head_size)
+        if not generation or self.config.kernels == "torch":
+            return []
+        return flash.advice(generation, model.head_size, self.recipe.has_windows or data.mask_documents)
 
     def own_part(self, batch: Batch) -> Split:
         recipe, ranks, chunk = self.recipe, self.ranks, self.recipe.model.chunk
@@ -193,7 +208,7 @@ class Trainer:
             torch.manual_seed(int(digest([self.recipe.run.seed, self.step, self.ranks.rank]), 16))
         self.tokens += self.dataset.tokens_in(self.recipe.data_position(self.step), self.config.batch_size)
         self.tokens -= self.masks.add(parts.masked)
-        loss, terms = accumulate_gradients(self.model, self.objective, parts, self.config, self.ranks, before_last)
+        loss, terms = accumulate_gradients(self.model, self.objective, parts, self.ranks, before_last)
         factor = lr_factor(self.recipe, self.step, self.history.rewarm)
         norm = self.optimizer.step(factor, loss, self.task.lr_multipliers(self.step))
         self.sample = parts.micro_batches[0].split(1)[0]
@@ -265,6 +280,7 @@ class Trainer:
             optimizer=self.optimizer.scalars(),
             tokenizer=self.tokenizer_name,
             precision={self.ranks.device.type: self.config.precision},
+            compiled=bool(self.config.compile),
             tokens=self.tokens,
             flops_per_token=self.flops_per_token,
             masked=self.masks.so_far,

@@ -2,6 +2,7 @@ import json
 import math
 import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cache
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +14,7 @@ from ...settings import require
 from .arguments import Overrides
 
 if TYPE_CHECKING:
+    from ...analysis.planning.plan import Plan
     from ..config import Recipe
 
 ASSUMED_VOCAB_SIZE = 32_768
@@ -30,27 +32,37 @@ def plan(
         str, typer.Option(metavar="TYPE", help="h100, h200, a100, a100-40, b200, l40s, rtx-4090 and others.")
     ] = "h100",
     mfu: Annotated[float, typer.Option(metavar="SHARE", help="The share of the GPU's peak to assume.")] = 0.45,
+    network: Annotated[
+        float | None,
+        typer.Option(
+            metavar="GBPS", help="Gb/s into each node, over all its links; what is usual for the GPU, if unset."
+        ),
+    ] = None,
     price: Annotated[float | None, typer.Option(metavar="P", help="Of one GPU for an hour, to print the cost.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Estimate a recipe's or a sweep's memory, communication and GPU-hours. It needs no GPU and no data.
 
-    Example: ncp plan ncp-8.9b --gpus 64 --gpu h100
+    Example: ncp plan ncp-8.9b --gpus 64 --gpu h100 --network 400
     """
     from ...analysis.planning.plan import make_plan
     from ...data.dataset import short_count
     from ...train.distributed.memory import GIB
+    from ...train.dotted_keys import setting_text
     from ..recipe import load_recipe
     from ..sweep.planner import is_sweep
 
     _assumed_vocab_size.cache_clear()
     require(price is None or 0 <= price < math.inf, f"--price is that of one GPU for one hour, not {price}")
+
+    def plan_of(loaded: "Recipe") -> "Plan":
+        return make_plan(loaded, _gpus(loaded, gpus), gpu.lower(), mfu, network, loaded.launch.ranks_a_node)
+
     if is_sweep(recipe):
-        _plan_sweep(recipe, overrides or [], gpus, gpu.lower(), mfu, price, as_json)
+        _plan_sweep(recipe, overrides or [], plan_of, gpus, gpu.lower(), price, as_json)
         return
     loaded = _settled(load_recipe(recipe, overrides or []))
-    gpus = _gpus(loaded, gpus)
-    found = make_plan(loaded, gpus, gpu.lower(), mfu)
+    gpus, found = _gpus(loaded, gpus), plan_of(loaded)
     if as_json:
         print(json.dumps(asdict(found), indent=1))
         return
@@ -64,11 +76,14 @@ def plan(
         ("parameters", f"{found.parameters:,}"),
         ("FLOPs a token", f"{found.flops_per_token:.4g}"),
         ("tokens", short_count(found.tokens)),
+        ("replicas x train.shard_size", f"{gpus // found.shard_size} x {found.shard_size}"),
+        ("train.reshard", setting_text(found.reshard)),
         ("micro-batches a step", f"{found.micro_batches} of {found.micro_batch_size} x {loaded.data.seq_len}{pieces}"),
         *sizes("memory a GPU", found.memory),
         *sizes("communication a GPU and step", found.communication),
         ("the host's work a step", f"{found.host_seconds:.2g} s"),
-        (f"step at {mfu:.0%} MFU", f"{found.step_seconds:.3g} s"),
+        ("waiting for communication", f"{found.communication_seconds:.2g} s"),
+        ("step", f"{found.step_seconds:.3g} s"),
         ("Muon's share", f"{found.muon_share:.1%}"),
         ("GPU-hours", f"{found.gpu_hours:,.1f}"),
         ("days", f"{found.gpu_hours / gpus / 24:,.2f}"),
@@ -79,6 +94,13 @@ def plan(
         print(f"{name:<30}{value:>18}")
     verdict = "It fits" if found.fits else "It will not fit"
     print(f"{verdict}: a GPU has about {found.usable_memory / GIB:.1f} GiB for tensors.", *found.advice, sep="\n")
+    _print_assumptions(found)
+
+
+def _print_assumptions(found: "Plan") -> None:
+    print("Parameters, FLOPs and bytes of communication are counted. Memory and times are estimates, which assume:")
+    for line in found.assumptions:
+        print(f"  {line}")
 
 
 def _gpus(recipe: "Recipe", given: int | None) -> int:
@@ -115,10 +137,15 @@ def _settled(recipe: "Recipe") -> "Recipe":
 
 
 def _plan_sweep(
-    name: str, overrides: list[str], gpus: int | None, gpu: str, mfu: float, price: float | None, as_json: bool
+    name: str,
+    overrides: list[str],
+    plan_of: Callable[["Recipe"], "Plan"],
+    gpus: int | None,
+    gpu: str,
+    price: float | None,
+    as_json: bool,
 ) -> None:
     """Each run has that many GPUs."""
-    from ...analysis.planning.plan import make_plan
     from ...analysis.table import Table
     from ...data.dataset import short_count
     from ...train.distributed.memory import GIB, total
@@ -130,7 +157,7 @@ def _plan_sweep(
     plans = {}
     for group, run in {run.entry.group: run for run in runs}.items():
         recipe = replace(run.recipe, model=planner.architecture(run.recipe))
-        plans[group] = make_plan(recipe, count := _gpus(recipe, gpus), gpu, mfu)
+        plans[group], count = plan_of(recipe), _gpus(recipe, gpus)
     hours = sum(each.gpu_hours * seeds[group] for group, each in plans.items())
     if as_json:
         groups = [{"name": group, "runs": seeds[group], **asdict(each)} for group, each in plans.items()]
@@ -144,8 +171,9 @@ def _plan_sweep(
         for group, each in plans.items()
     ]
     header = ["group", "runs", "parameters", "tokens", "GiB a GPU", "fits", "GPU-hours a run"]
-    print(Table(f"{len(runs)} runs, each on {count} x {gpu} at {mfu:.0%} MFU", header, rows).text())
+    print(Table(f"{len(runs)} runs, each on {count} x {gpu}", header, rows).text())
     print(f"{hours:,.1f} GPU-hours in all" + ("." if price is None else f", which cost {hours * price:,.2f}."))
     for group, each in plans.items():
         for line in each.advice:
             print(f"{group}: {line}")
+    _print_assumptions(plans[group])

@@ -38,10 +38,10 @@ def _check(recipe: Recipe) -> None:
     )
     cause = ", as launch.options sets them" if given.keys() & {"--ntasks", "--ntasks-per-node", *GPU_OPTIONS} else ""
     require(not gpus or ranks <= gpus, f"launch.nproc ({ranks}) is above launch.gpus ({gpus}){cause}")
-    world, shard_size = launch.nodes * ranks, recipe.train.shard_size
+    world = launch.nodes * ranks
     require(
-        world % min(shard_size or world, world) == 0,
-        f"train.shard_size ({shard_size}) must divide the job's {world} ranks",
+        world % recipe.train.shards_among(world) == 0,
+        f"train.shard_size ({recipe.train.shard_size}) must divide the job's {world} ranks",
     )
     recipe.check_ranks_before_start(world)
 

@@ -61,7 +61,7 @@ class Size(NamedTuple):
         return {
             "model": model,
             "data": {"seq_len": self.seq_len},
-            "train": {"batch_size": self.batch_size, "micro_batch_size": "auto", "reshard": False},
+            "train": {"batch_size": self.batch_size, "micro_batch_size": "auto"},
             "optim": {"lr": self.lr(0), "spike_sigmas": 6},
             "checkpoint": {"every": None, "every_minutes": 5, "keep": 1},
             "log": {"probe_every": None, "attention_every": None},

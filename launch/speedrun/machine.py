@@ -19,9 +19,11 @@ from ...errors import InputError
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token
 from ...train.distributed.node import usable_gpus
+from ...train.distributed.tuning import compiling_pays, cpu_can_compile
+from ...train.dotted_keys import flat, setting_text
 from ...train.folder import RunFolder
 from ..recipe import load_recipe
-from .design import ARMS, Size, Speed
+from .design import ARMS, TOKENS_A_PARAMETER, Size, Speed
 
 #: More would only buy more seeds, where threads buy a larger model.
 MOST_CPU_WORKERS = 12
@@ -65,12 +67,36 @@ def step_flops(size: Size, vocab_size: int) -> float:
     return flops_per_token(model, size.seq_len).total * size.tokens_a_step
 
 
+def compiles_on_cpu(machine: Machine, size: Size, overrides: Sequence[str]) -> bool:
+    """Return True if the runs of this size are to be compiled on a CPU.
+
+    It is decided once, for the shortest main run that the size is meant for, so that the measurement, the search and
+    the main runs all have the same speed and precision.
+    """
+    if machine.has_gpus:
+        return False
+    keys = [f"{key}={setting_text(value)}" for key, value in flat(size.settings()).items()]
+    keys += [f"train.steps={-(-TOKENS_A_PARAMETER * size.block_parameters // size.tokens_a_step)}"]
+    recipe = load_recipe("ncp-laptop", [*keys, *(each for each in overrides if not each.startswith(UNMEASURED_KEYS))])
+    if recipe.train.compile is not None:
+        return recipe.train.compile
+    return compiling_pays(recipe, int(machine.workers[0]["OMP_NUM_THREADS"])) and cpu_can_compile()
+
+
+def recipe_text(machine: Machine, size: Size, is_compiled_on_cpu: bool, shards: Sequence[str] = ()) -> str:
+    """Return the YAML that all the runs of a size share."""
+    settings = size.settings()
+    settings["data"]["paths"] = list(shards)
+    settings["train"]["compile"] = None if machine.has_gpus else is_compiled_on_cpu and cpu_can_compile()
+    return yaml.safe_dump(settings, sort_keys=False)
+
+
 def measure(machine: Machine, size: Size, vocab_size: int, overrides: Sequence[str]) -> Speed:
     """Trains the NCP model on random tokens, on all workers at once. The other arms are taken to be as slow."""
     with tempfile.TemporaryDirectory(prefix="ncp-speedrun-") as scratch:
         shard, recipe = Path(scratch, "tokens.npy"), Path(scratch, "recipe.yaml")
         np.save(shard, np.random.default_rng(0).integers(vocab_size, size=4 * size.tokens_a_step, dtype=np.uint32))
-        recipe.write_text(yaml.safe_dump(size.settings()))
+        recipe.write_text(recipe_text(machine, size, compiles_on_cpu(machine, size, overrides)))
         every = 5 if machine.has_gpus else 2
         keys = [str(recipe), *(each for each in overrides if not each.startswith(UNMEASURED_KEYS))]
         keys += [

@@ -39,6 +39,8 @@ class Plan:
     steps: int
     #: The most to tokenize; None if the data is shards.
     tokens_to_make: int | None
+    #: Version 1 lacks this, as a CPU never compiled unasked.
+    compiles_on_cpu: bool = False
     #: Of the budget, over all starts.
     spent_seconds: float = 0
     #: The wall time of each run so far, by its folder.

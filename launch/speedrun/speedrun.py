@@ -17,7 +17,7 @@ from ...settings import require
 from ...train.monitoring.reporting import say
 from ..recipe import load_recipe
 from . import design, stored, text
-from .machine import UNMEASURED_KEYS, Machine
+from .machine import UNMEASURED_KEYS, Machine, compiles_on_cpu
 from .plan import SPARE_TOKENS, Plan, choose_size
 from .report import write_report
 from .stages import SEARCH, Stages, Stopped
@@ -44,6 +44,7 @@ def _new_plan(hours: float, data: list[str], overrides: list[str], machine: Mach
     tokens = None if vocab_size else int(1.02 * SPARE_TOKENS * steps * size.tokens_a_step)
     seeds, vocab_size = design.seeds_for(len(machine.workers)), vocab_size or size.vocab_size
     plan = Plan(hours, data, overrides, machine.description, size, vocab_size, speed, seeds, steps, tokens)
+    plan.compiles_on_cpu = compiles_on_cpu(machine, size, overrides)
     plan.spent_seconds = time.monotonic() - started
     return plan
 

@@ -26,7 +26,7 @@ from ..sweep import execution
 from ..sweep.planner import PlannedRun, Planner
 from . import design
 from .design import ARMS, FEWEST_SEEDS, FEWEST_STEPS, FIRST_POWERS, MOST_POWER, MOST_SEEDS, VALIDATIONS, Speed
-from .machine import Machine
+from .machine import Machine, recipe_text
 from .plan import Plan
 
 SEARCH, MAIN = SPEEDRUN_STAGES
@@ -122,9 +122,8 @@ class Stages:
         self.tick()
 
     def _recipe_file(self) -> Path:
-        settings = self.plan.size.settings()
-        settings["data"]["paths"] = self.shards
-        write_whole(path := self.folder / "model.yaml", yaml.safe_dump(settings, sort_keys=False))
+        text = recipe_text(self.machine, self.plan.size, self.plan.compiles_on_cpu, self.shards)
+        write_whole(path := self.folder / "model.yaml", text)
         return path
 
     def _most_steps(self) -> int:

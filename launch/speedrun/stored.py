@@ -9,7 +9,7 @@ from ...errors import InputError
 from ...files import write_whole
 from ...settings import require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PLAN, LOCK = "speedrun.json", "speedrun"
 Built = TypeVar("Built")
 

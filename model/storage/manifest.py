@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,8 @@ class Manifest:
     tokenizer: str | None = None
     #: By the kind of device. Where none was recorded, `auto` meant float32 on a CPU.
     precision: dict[str, str] = field(default_factory=lambda: {"cpu": "float32"})
+    #: Whether its blocks were compiled. Before version 3, a CPU compiled them only if the recipe said so.
+    compiled: bool = False
     base: Base | None = None
     before: BaseLosses | None = None
     #: In a graft, the parameters that a block of the user's has added to the base's layers.

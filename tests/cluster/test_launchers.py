@@ -90,8 +90,12 @@ def test_a_frozen_rank_is_named(train, holds):
     assert not any(map(is_running, ranks.values()))
 
 
-def test_a_rank_that_the_others_wait_for_is_named_with_its_place(train, holds):
+def test_a_rank_that_the_others_wait_for_is_named_with_its_place(train, holds, tmp_path):
     holds.after_steps(2)
     with train({"train.timeout_minutes": 0.2}) as job:
         assert job.status() == 124, job.output()
     assert re.search(r"timed out: rank 0 on \S+ hangs in step 2, at \S+\.py:\d+", job.output())
+    assert re.search(r"rank 0\] +File .*sitecustomize\.py", job.output()), "the log has the stack of that rank"
+    [hang] = (tmp_path / "run/hangs").iterdir()
+    assert str(hang) in job.output() and "sitecustomize.py" in (hang / "stacks-0.txt").read_text()
+    assert "in _run" in (hang / "stacks-1.txt").read_text()

@@ -13,13 +13,15 @@
 // ---- Counters, read by null_gpu.py
 
 long aten_launches, triton_launches, cublas_launches, cudnn_launches;
-long copies, syncs, cudnn_plans, bad_grids, wrong_device_launches;
+long copies, syncs, cudnn_plans, bad_grids, wrong_device_launches, pinned_bytes, nccl_bytes;
 
 // ---- The card, described by the environment
 
 static long setting(const char* name) { return atol(getenv(name)); }
 #define CAPABILITY setting("NULL_GPU_CAPABILITY")
 #define MEMORY setting("NULL_GPU_BYTES")
+// What is left of it beside the CUDA context and other processes.
+#define FREE_MEMORY (MEMORY - setting("NULL_GPU_TAKEN_BYTES"))
 #define SHARED_MEMORY setting("NULL_GPU_SHARED_BYTES")
 #define MOST_DEVICES 16
 
@@ -98,6 +100,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice dev
   return ANSWER(value, attribute(which));
 }
 CUresult cuCtxGetCurrent(CUcontext* context) { return ANSWER(context, (CUcontext)16); }
+#undef cuCtxGetDevice
+CUresult cuCtxGetDevice(CUdevice* device) { return ANSWER(device, current_device); }
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
   *flags = 0;
   return ANSWER(active, 1);
@@ -119,9 +123,15 @@ static void* reserve(size_t bytes) {
   return start;
 }
 
-cudaError_t cudaMalloc(void** pointer, size_t bytes) {
-  if (allocated[current_device] + bytes > MEMORY) return cudaErrorMemoryAllocation;
+// Books memory on the current device, and returns whether there was room.
+static int take(size_t bytes) {
+  if (allocated[current_device] + bytes > FREE_MEMORY) return 0;
   allocated[current_device] += bytes;
+  return 1;
+}
+
+cudaError_t cudaMalloc(void** pointer, size_t bytes) {
+  if (!take(bytes)) return cudaErrorMemoryAllocation;
   Allocation* record = reserve(PAGE + bytes);
   *record = (Allocation){bytes, current_device};
   return ANSWER(pointer, (char*)record + PAGE);
@@ -134,9 +144,32 @@ cudaError_t cudaFree(void* pointer) {
   return munmap(record, PAGE + record->bytes);
 }
 
-cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) { return ANSWER(pointer, reserve(bytes + 1)); }
+// Expandable segments reserve address space first, and then map pages of memory into it.
+CUresult cuMemAddressReserve(CUdeviceptr* pointer, size_t bytes, size_t alignment, CUdeviceptr wanted,
+                             unsigned long long flags) {
+  return ANSWER(pointer, (CUdeviceptr)reserve(bytes));
+}
+CUresult cuMemAddressFree(CUdeviceptr pointer, size_t bytes) { return munmap((void*)pointer, bytes); }
+CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp* properties,
+                                       CUmemAllocationGranularity_flags option) {
+  return ANSWER(bytes, 2 << 20);
+}
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp* properties,
+                     unsigned long long flags) {
+  if (!take(bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  return ANSWER(handle, bytes + current_device);  // a page's size leaves the low bits free for the device
+}
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  allocated[handle % MOST_DEVICES] -= handle - handle % MOST_DEVICES;
+  return CUDA_SUCCESS;
+}
+
+cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
+  pinned_bytes += bytes;
+  return ANSWER(pointer, reserve(bytes + 1));
+}
 cudaError_t cudaMemGetInfo(size_t* unused, size_t* total) {
-  *unused = MEMORY - allocated[current_device];
+  *unused = FREE_MEMORY - allocated[current_device];
   return ANSWER(total, MEMORY);
 }
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, enum cudaMemcpyKind kind, cudaStream_t stream) {
@@ -152,9 +185,16 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes* attributes, const void* pointer) {
   return ANSWER(attributes, ((struct cudaPointerAttributes){.device = current_device}));
 }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return ANSWER(status, CU_STREAM_CAPTURE_STATUS_NONE);
+}
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr pointer) {
   return ANSWER((CUdeviceptr*)value, pointer);
 }
+
+// Before it maps any, PyTorch asks NVML whether the GPU is part of an NVLink fabric. The answer stays zero: it is not.
+int nvmlInit_v2(void) { return 0; }
+int nvmlDeviceGetHandleByPciBusId_v2(const char* bus, void** device) { return ANSWER(device, (void*)16); }
 
 // ---- Streams and events
 
@@ -299,15 +339,59 @@ typedef struct {
   char bytes[128];
 } NcclId;
 typedef struct {
-  int size, rank;
+  int size, rank, has_rings;
+  char has_peer[MOST_DEVICES];
 } Communicator;
 
 int ncclCommInitRankConfig(Communicator** made, int size, NcclId id, int rank, void* config) {
   *made = malloc(sizeof **made);
   return ANSWER(*made, ((Communicator){size, rank}));
 }
+int ncclCommInitRankScalable(Communicator** made, int size, int rank, int count, NcclId* ids, void* config) {
+  return ncclCommInitRankConfig(made, size, *ids, rank, config);
+}
+// One process cannot know how many ranks chose its colour, so the parent's size stands in as an upper bound.
 int ncclCommSplit(Communicator* parent, int colour, int key, Communicator** made, void* config) {
-  return ANSWER(made, parent);
+  if (colour < 0) return ANSWER(made, NULL);
+  return ncclCommInitRankConfig(made, parent->size, (NcclId){0}, key, config);
+}
+
+// NCCL allocates its buffers outside PyTorch's allocator, and only when a connection is first used: those of the rings
+// at a communicator's first collective, and those for a GPU of the same node at the first send to it. The sizes are
+// from NVIDIA/nccl issue 1685.
+enum { NCCL_CUDA_ERROR = 1, RING_BYTES = 512 << 20 };
+
+static int connect_rings(Communicator* communicator) {
+  if (communicator->size == 1 || communicator->has_rings) return 0;
+  if (!take(RING_BYTES)) return NCCL_CUDA_ERROR;
+  nccl_bytes += RING_BYTES;
+  return ANSWER(&communicator->has_rings, 1);
+}
+static int connect_peer(Communicator* communicator, int peer) {
+  long node = setting("NULL_GPU_COUNT"), bytes = setting("NULL_GPU_PEER_BYTES");
+  int is_neighbour = peer != communicator->rank && peer / node == communicator->rank / node;
+  if (!is_neighbour || communicator->has_peer[peer % node]) return 0;
+  if (!take(bytes)) return NCCL_CUDA_ERROR;
+  nccl_bytes += bytes;
+  return ANSWER(&communicator->has_peer[peer % node], 1);
+}
+
+int ncclAllReduce(void* from, void* to, size_t count, int type, int operation, Communicator* communicator) {
+  return connect_rings(communicator);
+}
+int ncclReduceScatter(void* from, void* to, size_t count, int type, int operation, Communicator* communicator) {
+  return connect_rings(communicator);
+}
+int ncclAllGather(void* from, void* to, size_t count, int type, Communicator* communicator) {
+  return connect_rings(communicator);
+}
+int ncclSend(void* from, size_t count, int type, int peer, Communicator* communicator) {
+  return connect_peer(communicator, peer);
+}
+int ncclAlltoAll(void* from, void* to, size_t count, int type, Communicator* communicator) {
+  int error = 0;
+  for (int peer = 0; peer < communicator->size; peer++) error |= connect_peer(communicator, peer);
+  return error;
 }
 int ncclCommCount(Communicator* communicator, int* size) { return ANSWER(size, communicator->size); }
 int ncclCommUserRank(Communicator* communicator, int* rank) { return ANSWER(rank, communicator->rank); }

@@ -19,17 +19,20 @@ SITE = Path(sysconfig.get_path("purelib"))
 #: Beside the PyTorch that it was built for. Its caches stay here too: made-up timings must never tune a real GPU.
 WORK = Path(sys.prefix, "null-gpu")
 
-#: Name, compute capability, GiB that PyTorch sees, and shared memory of a block.
+#: Name, compute capability, GiB that PyTorch sees, shared memory of a block, and NCCL's channels to each other GPU.
 CARDS = {
-    "h100": ("NVIDIA H100 80GB HBM3", 90, 79.1, 232_448),
-    "a100-40": ("NVIDIA A100-SXM4-40GB", 80, 39.4, 166_912),
-    "rtx-4090": ("NVIDIA GeForce RTX 4090", 89, 23.5, 101_376),
+    "h100": ("NVIDIA H100 80GB HBM3", 90, 79.1, 232_448, 32),
+    "a100-40": ("NVIDIA A100-SXM4-40GB", 80, 39.4, 166_912, 24),
+    "rtx-4090": ("NVIDIA GeForce RTX 4090", 89, 23.5, 101_376, 4),
 }
+CONTEXT_GIB, CHANNEL_BYTES = 0.5, 15 << 20
 LAUNCHES = "aten_launches", "triton_launches", "cublas_launches", "cudnn_launches"
-OTHER_COUNTS = "copies", "syncs", "cudnn_plans", "bad_grids", "wrong_device_launches"
+OTHER_COUNTS = "copies", "syncs", "cudnn_plans", "bad_grids", "wrong_device_launches", "pinned_bytes", "nccl_bytes"
 #: Calls that are looked up by name while running, so that no library lists them.
 LOOKED_UP = """cuCtxGetLimit cuCtxSetLimit cuOccupancyMaxActiveClusters cuInit cuFuncSetCacheConfig cuModuleUnload
-    cudnnSetStream cudnnDestroy cudnnBackendSetAttribute cudnnBackendFinalize cudnnBackendDestroyDescriptor"""
+    cudnnSetStream cudnnDestroy cudnnBackendSetAttribute cudnnBackendFinalize cudnnBackendDestroyDescriptor
+    nvmlDeviceGetGpuFabricInfoV nvmlDeviceGetNvLinkRemoteDeviceType nvmlDeviceGetNvLinkRemotePciInfo_v2
+    nvmlDeviceGetComputeRunningProcesses nvmlSystemGetCudaDriverVersion_v2"""
 
 
 def _symbols(*arguments):
@@ -52,23 +55,29 @@ def _build(library):
     (WORK / "stubs.c").write_text("\n".join(stubs))
     sources = WORK / "null.o", WORK / "stubs.c"
     subprocess.run(["gcc", "-fPIC", "-shared", *sources, "-o", library, f"-Wl,-soname,{library.name}"], check=True)
-    (WORK / "libcuda.so").unlink(missing_ok=True)
-    (WORK / "libcuda.so").symlink_to(library)
+    for name in "libcuda.so", "libnvidia-ml.so.1":
+        (WORK / name).unlink(missing_ok=True)
+        (WORK / name).symlink_to(library)
 
 
-def environment(card="h100", gpus=1, driver=13_000):
-    """The variables that put a process on the null GPU. `driver` is the newest CUDA that it runs, as CUDA writes it."""
+def environment(card="h100", gpus=1, driver=13_020, taken_gib=0):
+    """The variables that put a process on the null GPU.
+
+    `driver` is the newest CUDA that it runs, as CUDA writes it, and `taken_gib` is what other processes hold of it.
+    """
     WORK.mkdir(exist_ok=True)
     library = WORK / "libcuda.so.1"
     with (WORK / "lock").open("w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         if not library.exists() or library.stat().st_mtime < max(p.stat().st_mtime for p in HERE.glob("null_gpu.*")):
             _build(library)
-    name, capability, gib, shared = CARDS[card]
+    name, capability, gib, shared, channels = CARDS[card]
     settings = {
         "NULL_GPU_NAME": name,
         "NULL_GPU_CAPABILITY": capability,
         "NULL_GPU_BYTES": int(gib * 2**30),
+        "NULL_GPU_TAKEN_BYTES": int((CONTEXT_GIB + taken_gib) * 2**30),
+        "NULL_GPU_PEER_BYTES": channels * CHANNEL_BYTES,
         "NULL_GPU_SHARED_BYTES": shared,
         "NULL_GPU_COUNT": gpus,
         "NULL_GPU_DRIVER": driver,
@@ -91,15 +100,24 @@ def counts():
     return Counter(found, launches=sum(found[name] for name in LAUNCHES))
 
 
-def fake_group(world):
-    """Makes every job of this process the first of `world` ranks, on collectives that do nothing."""
-    import torch.distributed as dist
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+def fake_group(world, node=8):
+    """Makes every job of this process the first of `world` ranks, in nodes of `node`.
 
-    def init(*_, **__):
-        dist.distributed_c10d.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
+    The GPUs' process groups are PyTorch's real ones, on the null GPU's NCCL. Those of the hosts do nothing.
+    """
+    import torch.distributed as dist
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401  (it registers the back end)
+
+    real = dist.distributed_c10d
+    os.environ["LOCAL_WORLD_SIZE"] = os.environ["NULL_GPU_COUNT"] = str(min(world, node))
+
+    def init(**options):
+        real.init_process_group(**options | {"world_size": world, "device_id": None})
+        # Groups are then not split from this one, and so the null GPU learns their sizes.
+        dist.group.WORLD.bound_device_id = None
 
     dist.init_process_group = init
+    dist.new_group = lambda backend, **options: real.new_group(backend="fake", **options)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,12 @@
 
 import json
 import os
+import pickle
+import re
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import null_gpu
 
@@ -47,22 +51,40 @@ def steps(name, overrides, world, card, count=4):
     if world > 1:
         null_gpu.fake_group(world)
 
+    at_start, resolve_layout = {}, trainer.resolve_layout
+
+    def noting_the_choice(*arguments, **options):
+        config = resolve_layout(*arguments, **options)
+        at_start.update(config=config, free=torch.cuda.mem_get_info()[0], nccl=null_gpu.counts()["nccl_bytes"])
+        return config
+
+    trainer.resolve_layout = noting_the_choice
     trainer.fill_shards = lambda *_: None  # drawing billions of first values takes minutes
     recipe = load_recipe(name, overrides)
     recipe.model = architecture_from_parent(recipe) or recipe.model
     if recipe.train.init_from and not os.path.exists(recipe.train.init_from):  # a later stage, without its parent
         recipe.train.init_from, recipe.train.init_with = None, "weights"
-    *_, start, end = before_each_step(recipe, count, null_gpu.counts)
-    plan = make_plan(recipe, world, card, 0.45)
+    *_, start, end = before_each_step(
+        recipe, count, lambda: dict(null_gpu.counts(), allocated=torch.cuda.memory_allocated())
+    )
+    config = at_start["config"]
+    by_default, as_run = (make_plan(each, world, card, 0.45) for each in (recipe, replace(recipe, train=config)))
     return {
         "step": {key: end[key] - start[key] for key in end},
         "graph_breaks": list(torch._dynamo.utils.counters["graph_break"]),
         "graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"],
         "variants": _triton_variants(),
+        "growth": end["allocated"] - start["allocated"],
         "peak": torch.cuda.max_memory_allocated(),
-        "planned": total(plan.memory),
-        "fits": plan.fits,
-        "micro_batches": [plan.micro_batches, plan.micro_batch_size],
+        "reserved": torch.cuda.max_memory_reserved(),
+        "retries": torch.cuda.memory_stats()["num_alloc_retries"],
+        "free": at_start["free"],
+        "late_nccl_bytes": null_gpu.counts()["nccl_bytes"] - at_start["nccl"],
+        "planned": total(as_run.memory),
+        "fits": as_run.fits,
+        "layout": [config.shard_size, config.reshard],
+        "planned_layout": [by_default.shard_size, by_default.reshard],
+        "micro_batches": [as_run.micro_batches, as_run.micro_batch_size],
     }
 
 
@@ -71,6 +93,16 @@ def command(*arguments):
 
     app(list(arguments), standalone_mode=False)
     return {}
+
+
+def first_rank_of(world, *arguments):
+    """A command, as the first of `world` ranks."""
+    import torch
+
+    null_gpu.fake_group(world)
+    os.environ.update(RANK="0", WORLD_SIZE="1")
+    command(*arguments)
+    return {"retries": torch.cuda.memory_stats()["num_alloc_retries"]}
 
 
 def speedrun_measurement():
@@ -148,6 +180,49 @@ def deep_routes_in_long_chunks():
         case = next(each for each in cases(Sizes(length=40, width=512, chunk=8, layers=layers)) if each.name == name)
         largest_error(case, torch.device("cuda"), dtype)
     return {}
+
+
+def overlap_of_all_to_alls():
+    """For each all-to-all in a compiled block's two passes, the number of matmuls between its start and its wait."""
+    import torch
+    from torch._inductor.utils import run_and_get_code
+
+    from ncp.model import Labels, ModelConfig, new_model
+    from ncp.model.context_parallel import RowPieces
+    from ncp.model.sequence import WholeRows
+    from ncp.train.distributed.ranks import join_ranks
+    from ncp.train.distributed.sharding import compile_and_recompute
+
+    null_gpu.fake_group(2)
+    with join_ranks() as ranks:
+        ranks.share_rows(2)
+        model = new_model(ModelConfig(512, 256, 2, 512, 0, 0, 1, "none"), device="cuda", dtype=torch.bfloat16)
+        compile_and_recompute(model, compiled=True, overlap=True)
+        tokens = torch.zeros(1, 512, dtype=torch.int64, device="cuda")
+        rows = RowPieces(WholeRows(512, tokens.device), ranks.piece)
+        _, passes = run_and_get_code(lambda: model(tokens, Labels.of(tokens), 0.0, rows).head.backward())
+    under_way = r"= torch\.ops\._c10d_functional\.all_to_all_single.*?^ *torch\.ops\._c10d_functional\.wait_tensor"
+    spans = [re.findall(under_way, code, re.S | re.M) for code in passes]
+    return {
+        "matmuls": [[span.count("extern_kernels.mm(") for span in each] for each in spans],
+        "checks_strides": all("assert_size_stride(" in code for code in passes),
+    }
+
+
+def post_mortem(folder):
+    """The collectives in the flight recorder that a hung rank leaves behind."""
+    import torch
+    import torch.distributed as dist
+
+    from ncp.train.distributed.post_mortem import write_post_mortem
+    from ncp.train.distributed.ranks import join_ranks
+
+    null_gpu.fake_group(2)
+    with join_ranks() as ranks:
+        dist.all_reduce(torch.zeros(4, device=ranks.device))
+        write_post_mortem(Path(folder), 0)
+    entries = pickle.loads(Path(folder, "nccl-0").read_bytes())["entries"]
+    return {"recorded": [entry["profiling_name"].partition(":")[2] for entry in entries]}
 
 
 def joined():

@@ -5,14 +5,17 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from runs import ncp, saved_steps
+from runs import ncp, rows, saved_steps
 from scenarios import (
     check_with_tf32,
     command,
     deep_routes_in_long_chunks,
+    first_rank_of,
     joined,
     on_null_gpu,
     on_the_second_gpu,
+    overlap_of_all_to_alls,
+    post_mortem,
     scored_after_step_two,
     seen_in,
     speedrun_measurement,
@@ -37,7 +40,9 @@ def train(*arguments, **options):
 @pytest.fixture(scope="module")
 def base(text, tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
-    assert "routes by Triton" in train("tiny", *SMALL, f"data.paths={text}", f"run.dir={folder}").stdout
+    said = train("tiny", *SMALL, f"data.paths={text}", f"run.dir={folder}").stdout
+    assert "routes by Triton" in said
+    (folder / "said").write_text(said)
     return folder
 
 
@@ -49,6 +54,36 @@ def test_ncp_190m_starts_saves_and_resumes(text, tmp_path):
     assert saved_steps(tmp_path) == [2]
     for path in tmp_path.rglob("*.safetensors"):  # gigabytes
         path.unlink()
+
+
+def test_ncp_190m_fills_eight_24_gb_cards_and_validates_probes_and_saves(text, tmp_path):
+    """As the first of eight ranks, whose checkpoint has only its own files."""
+    ours = [f"data.paths={text}", "data.tokenizer=null", "data.held_out.windows=4", f"run.dir={tmp_path}"]
+    due = [f"log.{kind}_every=2" for kind in ("validate", "probe", "attention")]
+    seen = seen_in(first_rank_of, 8, "train", "ncp-190m", *ours, *due, "train.stop_at=3", card="rtx-4090")
+    assert saved_steps(tmp_path) == [3] and "probe/ntp" in rows(tmp_path)[0] and seen["retries"] == 0
+    assert seen["pinned_bytes"] >= sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) > 2**28
+
+
+def test_auto_is_refused_with_a_remedy_if_not_one_sequence_fits(text, tmp_path):
+    ours = f"data.paths={text}", "data.tokenizer=null", "data.held_out.windows=0", f"run.dir={tmp_path}"
+    result = train("ncp-190m", *ours, card="rtx-4090", taken_gib=17.5, check=False)
+    assert result.returncode == 2 and "even with one sequence" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_matmuls_overlap_context_parallelisms_all_to_alls_and_debugging_checks_strides():
+    seen = seen_in(overlap_of_all_to_alls, variables={"NCP_DEBUG": "1"})
+    # Forward: queries with keys, values, the result. Backward: the result, values, queries with keys.
+    assert [[count > 0 for count in each] for each in seen["matmuls"]] == [[True, False, False], [True, False, True]]
+    assert seen["checks_strides"]
+
+
+def test_a_post_mortem_has_nccls_flight_recorder(tmp_path):
+    assert seen_in(post_mortem, tmp_path)["recorded"] == ["all_reduce"]
+
+
+def test_the_run_says_what_would_speed_up_its_windows(base):
+    assert "pip install 'ncp-pretrain[flash]'" in (base / "said").read_text()
 
 
 def test_two_gpus_train_under_nccl_and_one_resumes(text, tmp_path):
@@ -160,6 +195,12 @@ def test_an_old_driver_is_refused_with_the_build_to_install(nproc, text, tmp_pat
     result = train("tiny", *settings, gpus=8, driver=12_040, check=False)
     assert result.returncode == 2 and not (tmp_path / "run").exists()
     assert result.stderr.count("the driver runs CUDA 12.4. Install torch==") == 1 and "+cu126" in result.stderr
+
+
+def test_an_old_driver_of_a_blackwell_card_is_told_of_a_build_with_its_kernels():
+    check = "from ncp.train.distributed.node import usable_gpus; usable_gpus()"
+    result = on_null_gpu("-c", check, driver=12_080, variables={"NULL_GPU_CAPABILITY": "120"}, check=False)
+    assert "+cu129" in result.stderr
 
 
 def test_with_an_old_driver_the_cpu_can_be_asked_for(text, tmp_path):

@@ -12,15 +12,27 @@ from ncp.model import ModelConfig
 from ncp.model.storage.export import write_folder
 
 pytestmark = pytest.mark.cuda
+GIB = 2**30
 TWO_OF_16 = ["train.batch_size=32", "train.micro_batch_size=16"]
 
 
-def sound_steps(name, overrides, world=1, card="h100", graphs=4):
-    seen = seen_in(steps, name, overrides, world, card, card=card)
+def sound_steps(name, overrides, world=1, card="h100", graphs=4, **options):
+    seen = seen_in(steps, name, overrides, world, card, card=card, **options)
     print(seen)
     assert seen["step"]["syncs"] == seen["step"]["cudnn_plans"] == 0
     assert seen["graph_breaks"] == [] and 1 <= seen["graphs"] <= graphs
     assert seen["fits"] and seen["planned"] == pytest.approx(seen["peak"], rel=0.1)
+    # NCCL had all its buffers before the memory was measured, and the allocator never ran short of the rest.
+    assert seen["late_nccl_bytes"] == seen["retries"] == 0 and seen["reserved"] < seen["free"] - GIB / 2
+    assert seen["growth"] < GIB / 100
+    return seen
+
+
+def filling_steps(*arguments, **options):
+    """The layout is the one that `ncp plan` names, and little memory is reserved in vain."""
+    seen = sound_steps(*arguments, **options)
+    assert seen["layout"] == seen["planned_layout"] and seen["reserved"] < 1.05 * seen["peak"]
+    assert seen["peak"] > 0.75 * seen["free"]
     return seen
 
 
@@ -50,15 +62,15 @@ def test_the_users_parts_are_compiled_and_add_no_wait():
 
 
 def test_the_papers_recipe_on_64_gpus():
-    seen = sound_steps("ncp-8.9b", [], 64)
-    assert seen["micro_batches"] == [8, 1]
+    seen = filling_steps("ncp-8.9b", [], 64)
+    assert seen["micro_batches"] == [8, 1] and seen["layout"] == [8, "token_blocks"]
     assert seen["variants"] <= 20
 
 
 def test_the_long_context_recipe_on_64_gpus():
     """Every micro-batch has other documents."""
-    seen = sound_steps("ncp-8.9b-long", ["train.batch_size=16"], 64)
-    assert seen["micro_batches"] == [2, 1] and seen["peak"] < 60 * 2**30
+    seen = filling_steps("ncp-8.9b-long", ["train.batch_size=16"], 64)
+    assert seen["micro_batches"] == [2, 1] and seen["nccl_bytes"] > 7 * GIB
 
 
 def test_float8_under_selective_recomputation_repeats_no_more_matmuls_than_bf16():
@@ -68,12 +80,22 @@ def test_float8_under_selective_recomputation_repeats_no_more_matmuls_than_bf16(
 
 
 def test_selective_recomputation_fits_the_papers_recipe_to_40_gb_a100s():
-    assert sound_steps("ncp-8.9b", ["train.recompute=selective"], 64, "a100-40")["step"]["cudnn_launches"] == 0
+    seen = filling_steps("ncp-8.9b", ["train.recompute=selective", "train.batch_size=128"], 64, "a100-40")
+    assert seen["step"]["cudnn_launches"] == 0
+
+
+def test_auto_leaves_room_for_nccl_on_a_node_of_40_gb_a100s():
+    assert filling_steps("ncp-1b", ["train.batch_size=128"], 8, "a100-40")["nccl_bytes"] > 2.6 * GIB
+
+
+def test_auto_leaves_room_for_other_processes_and_for_fixed_segments():
+    fixed = {"PYTORCH_ALLOC_CONF": "expandable_segments:False"}
+    seen = sound_steps("ncp-1b", ["train.batch_size=128"], 8, "a100-40", taken_gib=7, variables=fixed)
+    assert seen["free"] < 30 * GIB and seen["micro_batches"][1] > 1
 
 
 def test_auto_fills_a_24_gb_card():
-    seen = sound_steps("ncp-190m", [], card="rtx-4090")
-    assert 16 * 2**30 < seen["peak"] < 21 * 2**30
+    assert filling_steps("ncp-190m", [], card="rtx-4090")["layout"] == [1, False]
 
 
 def test_auto_fills_an_h100_under_full_recomputation():

@@ -122,11 +122,12 @@ def install(tmp_path, monkeypatch):
     """Writes packages that stand in for flash-attn's, and pretends that tensors are on a GPU of some generation."""
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(flash, "_modules", {})
+    monkeypatch.setattr(flash, "_failures", {})
     monkeypatch.setattr(builtins, "defined_flash_attn", flash_attn_func, raising=False)
     monkeypatch.setattr(builtins, "defined_varlen", flash_attn_varlen_func, raising=False)
 
     def write(generation, *versions):
-        monkeypatch.setattr(module, "_flash_generation", lambda *_: generation)
+        monkeypatch.setattr(module, "flash_generation", lambda *_: generation)
         for name, text in {name: text for version in versions for name, text in PACKAGES[version].items()}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
@@ -196,7 +197,28 @@ def test_without_flash_attn_a_gpu_gets_pytorchs_windowed_kernel(monkeypatch):
         )
 
     monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(module, "_flash_generation", lambda *_: 9)
+    monkeypatch.setattr(module, "flash_generation", lambda *_: 9)
     torch.testing.assert_close(attention(*inputs(9), 3), attention_definition(*inputs(9), 3))
     for window in None, 3:
         assert_documents_stand_alone(9, [0, 1, 7, 9, 18], window, 1)
+
+
+@pytest.mark.parametrize(
+    ("generation", "versions", "windowed", "expected"),
+    [
+        (9, [], True, ["ncp-pretrain[flash]"]),
+        (10, ["2"], True, ["ncp-pretrain[flash]"]),
+        (9, [], False, []),
+        (8, [], True, []),
+        (9, ["4"], True, []),
+        (8, ["4"], True, ["flash-attn 4 is installed but not used: it has no kernels for compute capability 8"]),
+        (9, ["4", "2's broken cute"], False, ["not used: AttributeError: cutlass has no such thing"]),
+        (9, ["4", "2's early cute"], True, ["flash-attn 2 may have overwritten it", "ncp-pretrain[flash]"]),
+    ],
+)
+def test_the_advice_says_what_to_install_and_why_a_version_is_not_used(
+    generation, versions, windowed, expected, install
+):
+    install(generation, *versions)
+    lines = flash.advice(generation, 8, windowed)
+    assert len(lines) == len(expected) and all(part in line for part, line in zip(expected, lines, strict=True))

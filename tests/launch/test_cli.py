@@ -1,10 +1,11 @@
+import re
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
-from runs import VOCAB, ncp, overrides, rows
+from runs import VOCAB, ncp, overrides, rows, run
 from typer.testing import CliRunner
 
 from ncp.launch.cli import app
@@ -56,3 +57,16 @@ def test_bad_input_ends_in_one_short_message(shards, tmp_path, changes, message)
 def test_the_version_is_the_projects():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert CliRunner().invoke(app, ["--version"]).stdout == f"ncp-pretrain {project['version']}\n"
+
+
+def test_each_line_of_a_log_has_the_time_and_the_rank(shards, tmp_path, capsys):
+    run(shards, tmp_path)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) > 6 and all(re.match(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d rank 0\] ", line) for line in lines)
+
+
+def test_debug_shows_the_traceback_of_a_message_with_its_hidden_cause(tmp_path):
+    (recipe := tmp_path / "mine.yaml").write_text("train: [")
+    plain, debugged = (ncp(*options, "train", recipe, check=False) for options in ([], ["--debug"]))
+    assert plain.returncode == debugged.returncode == 2 and debugged.stderr.endswith(plain.stderr)
+    assert "Traceback" not in plain.stderr and "yaml.parser.ParserError" in debugged.stderr

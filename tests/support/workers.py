@@ -1,5 +1,6 @@
 """What tests run on each rank. New processes must be able to import it."""
 
+import gc
 import os
 import resource
 import signal
@@ -9,19 +10,25 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 from runs import small_recipe
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ncp.data.dataset import share
 from ncp.data.shards import sources
 from ncp.model.parameters import InitialWeights
 from ncp.model.user_code import load_parts
 from ncp.model.weights import build_empty
+from ncp.train import checkpoint, trainer
 from ncp.train.config import TrainConfig
+from ncp.train.distributed import sharding
 from ncp.train.distributed.node import allow_sockets
 from ncp.train.distributed.ranks import join_ranks
 from ncp.train.distributed.sharding import fill_shards, local, prepare
 from ncp.train.loop import train
 from ncp.train.micro_batches import Split, accumulate_gradients, micro_batch_rows, split
+from ncp.train.monitoring import pacing
 from ncp.train.objective import LanguageModelling
 from ncp.train.optim import muon
 from ncp.train.optim.optimizer import Optimizer
@@ -58,7 +65,7 @@ def gradients(config, state, weights, batches_by_rank, train_config, frozen=()):
         model = sharded(config, rows_of(state), ranks, train_config, frozen)
         objective, batches = LanguageModelling(config, weights), batches_by_rank[ranks.rank]
         counts = ranks.total(*map(sum, zip(*map(objective.counts, batches), strict=True)))
-        loss, _ = accumulate_gradients(model, objective, Split(batches, counts), train_config, ranks)
+        loss, _ = accumulate_gradients(model, objective, Split(batches, counts), ranks)
         return loss, {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
 
 
@@ -70,7 +77,7 @@ def gradients_of_batch(config, state, weights, batch, train_config):
         model, objective = sharded(config, rows_of(state), ranks, train_config), LanguageModelling(config, weights)
         own, sizes = batch[share(len(batch.tokens), *ranks.data_share)], micro_batch_rows(train_config, ranks.world)
         parts = split(own, *sizes, objective, ranks.piece, config.chunk)
-        _, terms = accumulate_gradients(model, objective, parts.among(ranks.total(*parts.counts)), train_config, ranks)
+        _, terms = accumulate_gradients(model, objective, parts.among(ranks.total(*parts.counts)), ranks)
         return terms, {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
 
 
@@ -167,3 +174,73 @@ def train_with_late_signal(recipe, rank, step):
 
     Optimizer.step = signalled
     return train(recipe)
+
+
+class _ListingCollectives(TorchDispatchMode):
+    """Notes each of FSDP's collectives with the bytes of its whole tensor."""
+
+    def __init__(self, events):
+        super().__init__()
+        self.events = events
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        for word, kind in (
+            ("allgather", "all-gather"),
+            ("reduce_scatter", "reduce-scatter"),
+            ("allreduce", "all-reduce"),
+        ):
+            if op.namespace == "c10d" and word in op.name():
+                self.events.append((kind, max(each.nbytes for each in tree_leaves(args) if torch.is_tensor(each))))
+        return op(*args, **(kwargs or {}))
+
+
+def train_listing_collectives(recipes):
+    """For each recipe, what FSDP does in the forward and backward passes of the last step. Each block is a unit."""
+    sharding.UNIT_VALUES, events, found = 1, [], []
+    accumulate, wait_for_unshard = trainer.accumulate_gradients, FSDPParamGroup.wait_for_unshard
+    finalize = FSDPParamGroup.finalize_backward
+    first = {"embed": "the embedding", "encoder.blocks.0": "the first block"}
+
+    def listed(*arguments):
+        events.clear()
+        with _ListingCollectives(events):
+            return accumulate(*arguments)
+
+    def noting_gathers(group):
+        if group._module_fqn in first and not group.is_unsharded and group._training_state.name == "FORWARD":
+            events.append((f"gathered for {first[group._module_fqn]}", 0))
+        wait_for_unshard(group)
+
+    def noting_waits(group):
+        events.extend([("wait for reductions", 0)] * (group._module_fqn == "embed"))
+        finalize(group)
+
+    trainer.accumulate_gradients = listed
+    FSDPParamGroup.wait_for_unshard, FSDPParamGroup.finalize_backward = noting_gathers, noting_waits
+    for recipe in recipes:
+        train(recipe)
+        found.append(list(events))
+    return found
+
+
+def train_listing_written_files(recipe):
+    written, write_part = [], checkpoint._write_part
+    checkpoint._write_part = lambda path, tensors: written.append(path.name) or write_part(path, tensors)
+    train(recipe)
+    return written
+
+
+def train_listing_collections(recipe):
+    """The steps at which the garbage collector ran, from the second step on. Rank 1 makes much more garbage."""
+    pacing.YOUNG_EVERY, steps, collected, train_on = 2, [0], [], Trainer.train_on
+
+    def littering(self, *arguments):
+        steps.append(self.step + 1)
+        for _ in range(5000 * self.ranks.rank):
+            (cycle := []).append(cycle)
+        return train_on(self, *arguments)
+
+    Trainer.train_on = littering
+    gc.callbacks.append(lambda phase, _: phase == "start" and collected.append(steps[-1]))
+    train(recipe)
+    return [step for step in collected if 1 < step < recipe.train.last_step], gc.isenabled()

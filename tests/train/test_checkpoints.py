@@ -9,6 +9,7 @@ from pathlib import Path
 import mishaps
 import pytest
 import torch
+import workers
 from jobs import wait_for
 from runs import assert_same_run, on_ranks, results, rows, run, saved_steps, small_recipe
 
@@ -197,3 +198,10 @@ def test_a_folder_with_someone_elses_files_is_left_alone(shards, tmp_path):
     with pytest.raises(InputError, match=r"not a run folder, and holds recipe\.yaml"):
         run(shards, tmp_path)
     assert os.listdir(tmp_path) == ["recipe.yaml"]
+
+
+def test_the_replicas_share_the_writing_of_a_checkpoint(shards, tmp_path):
+    recipe = small_recipe(shards, tmp_path, {"train.shard_size": 2, "train.steps": 2})
+    written = on_ranks(4, workers.train_listing_written_files, recipe)
+    assert [len(each) for each in written] == [1, 1, 1, 1]
+    assert {each[0] for each in written} == {path.name for path in tmp_path.glob("checkpoints/*/*.safetensors")}

@@ -3,6 +3,7 @@
 import errno
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -160,7 +161,7 @@ def test_model_keys_in_a_users_file_count_and_a_bundled_recipes_yield(shards, fi
 
 def test_a_key_without_effect_is_named(shards, tmp_path):
     said = command("train", "tiny", *overrides(shards, tmp_path), "loss.mtp=1", "adapt.rank=2", "launch.nodes=2")
-    assert [line.split()[0] for line in said.splitlines() if "no effect" in line] == ["adapt.rank", "loss.mtp"]
+    assert re.findall(r"(\S+) has no effect", said) == ["adapt.rank", "loss.mtp"]
     assert "launch.nodes=2: only ncp submit" in said
 
 

@@ -14,31 +14,42 @@ class Gpu(NamedTuple):
     tflops: float
     #: What PyTorch sees of its memory.
     gib: float
+    #: The major compute capability.
+    generation: int
+    #: The bus bandwidth in GB/s that collectives are assumed to reach over NVLink; None for a card on PCIe alone.
+    nvlink: float | None = None
 
 
 GPUS = {
-    "a100-40": Gpu(312, 39.4),
-    "a100": Gpu(312, 79.1),
-    "h100-pcie": Gpu(756, 79.1),
-    "h100-nvl": Gpu(835, 93.0),
-    "h100": Gpu(989, 79.1),
-    "h200-nvl": Gpu(835, 139.7),
-    "h200": Gpu(989, 139.7),
-    "b200": Gpu(2250, 178.3),
-    "l40s": Gpu(362, 44.3),
+    "a100-40": Gpu(312, 39.4, 8, 230),
+    "a100": Gpu(312, 79.1, 8, 230),
+    "h100-pcie": Gpu(756, 79.1, 9),
+    "h100-nvl": Gpu(835, 93.0, 9),
+    "h100": Gpu(989, 79.1, 9, 360),
+    "h200-nvl": Gpu(835, 139.7, 9),
+    "h200": Gpu(989, 139.7, 9, 360),
+    "b200": Gpu(2250, 178.3, 10, 720),
+    "l40s": Gpu(362, 44.3, 8),
     # GeForce cards, with float32 sums.
-    "rtx-5090": Gpu(209.5, 31.3),
-    "rtx-5080": Gpu(112.6, 15.4),
-    "rtx-5070": Gpu(61.7, 11.5),
-    "rtx-4090": Gpu(165, 23.5),
-    "rtx-4080": Gpu(97.5, 15.5),
-    "rtx-4070": Gpu(58.3, 11.6),
-    "rtx-3090": Gpu(71, 23.5),
-    "rtx-3080": Gpu(59.5, 9.6),
-    "rtx-3060": Gpu(25.5, 11.6),
+    "rtx-5090": Gpu(209.5, 31.3, 12),
+    "rtx-5080": Gpu(112.6, 15.4, 12),
+    "rtx-5070": Gpu(61.7, 11.5, 12),
+    "rtx-4090": Gpu(165, 23.5, 8),
+    "rtx-4080": Gpu(97.5, 15.5, 8),
+    "rtx-4070": Gpu(58.3, 11.6, 8),
+    "rtx-3090": Gpu(71, 23.5, 8),
+    "rtx-3080": Gpu(59.5, 9.6, 8),
+    "rtx-3060": Gpu(25.5, 11.6, 8),
 }
 #: A card with one of these words in its name is another than the one without.
 _OTHER_CARDS = {"ti", "super", "laptop"}
+
+
+def known_gpu(device: torch.device) -> Gpu | None:
+    """Return the entry of `GPUS` for a CUDA device, or None if it is not listed."""
+    name = torch.cuda.get_device_name(device).lower()
+    matches = (gpu for key, gpu in GPUS.items() if all(word in name for word in key.split("-")))
+    return None if _OTHER_CARDS & {*name.split()} else next(matches, None)
 
 
 def cpu_has_bf16() -> bool:
@@ -70,11 +81,8 @@ def keep_freed_memory() -> None:
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """From the data sheet for a known GPU in bf16; otherwise the best of many large matmuls here."""
-    if device.type == "cuda" and dtype == torch.bfloat16:
-        name = torch.cuda.get_device_name(device).lower()
-        for key, gpu in GPUS.items():
-            if all(word in name for word in key.split("-")) and not _OTHER_CARDS & {*name.split()}:
-                return gpu.tflops * 1e12
+    if device.type == "cuda" and dtype == torch.bfloat16 and (gpu := known_gpu(device)):
+        return gpu.tflops * 1e12
     size = 4096 if device.type == "cuda" else 512
     matrix = torch.ones(size, size, device=device, dtype=dtype)
     times: list[float] = []

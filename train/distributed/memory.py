@@ -4,72 +4,23 @@ A step peaks at one of four moments; the estimate is the largest of them, by par
 """
 
 import math
-from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, replace
-from typing import Any
 
 from ...kernels.cross_entropy import rows_a_slice
-from ...model.cost import values_saved_by_parts
-from ...model.weights import build_empty, parameter_shapes
 from ..micro_batches import micro_batch_rows
 from ..optim import muon
-from ..optim.optimizer import muon_names
-from ..recipe import TrainRecipe
-from ..tasks import task_class
 from .compute_weights import BUCKET_VALUES
-from .sharding import blocks_a_unit, uses_fsdp
+from .layout import Layout
+from .sharding import blocks_a_unit
 
 Parts = dict[str, float]
 GIB = 2**30
-#: Not for tensors: the CUDA context and NCCL's buffers, and the share that the allocator loses to fragments.
-RESERVED_GIB, FRAGMENTED = 3.0, 0.05
-#: Beside its rows, a micro-batch costs about as much as this many tokens: launches, and adding up its gradients.
-MICRO_BATCH_COST = 2048
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a recipe runs on some number of ranks."""
-
-    recipe: TrainRecipe
-    world: int
-    device_type: str = "cuda"
-
-    @property
-    def shards(self) -> int:
-        return min(self.recipe.train.shard_size or self.world, self.world)
-
-    @property
-    def tokens_a_row(self) -> int:
-        """That one rank works on."""
-        return -(-self.recipe.data.seq_len // self.recipe.train.context_parallel)
-
-    @property
-    def value_bytes(self) -> int:
-        precision = self.recipe.train.precision
-        return 2 if precision == "bf16" or (precision == "auto" and self.is_gpu) else 4
-
-    @property
-    def is_gpu(self) -> bool:
-        return self.device_type == "cuda"
-
-    @property
-    def compiled(self) -> bool:
-        return self.recipe.train.compiles_on(self.device_type)
-
-    @property
-    def uses_fsdp(self) -> bool:
-        return uses_fsdp(self.recipe.train, self.world, self.value_bytes < 4)
-
-    def changed(self, **settings: Any) -> "Layout":
-        """With other values in the train section."""
-        return replace(self, recipe=replace(self.recipe, train=replace(self.recipe.train, **settings)))
-
-    def muon_shapes(self) -> list[muon.Shape]:
-        model = build_empty(self.recipe.model)
-        shapes = (model.get_parameter(name).shape for name in muon_names(model, self.recipe.optim))
-        return [(height, width) for height, width in shapes]
+#: Memory that no tensor gets: the CUDA context, and the kernels and workspaces that libraries load during a run.
+CONTEXT_GIB, LIBRARIES_GIB = 0.5, 1.0
+#: The share of the rest that the allocator reserves beyond what it hands out: with expandable segments, and without.
+FRAGMENTED, FRAGMENTED_IN_FIXED_SEGMENTS = 0.05, 0.15
+#: NCCL's buffers for each communicator, and in an all-to-all for each other GPU of the node (NVIDIA/nccl issue 1685).
+COMMUNICATOR_GIB, NVLINK_PEER_GIB, PCIE_PEER_GIB = 0.5, 0.47, 0.06
 
 
 def _block_bytes(layout: Layout, recompute: str) -> float:
@@ -119,20 +70,16 @@ def memory_by_part(layout: Layout) -> Parts:
     model, train = recipe.model, recipe.train
     micro_batches, rows = micro_batch_rows(train, layout.world)
     tokens = rows * layout.tokens_a_row
-    shapes = parameter_shapes(model)
-    held = sum(-(-shape[0] // shards) * math.prod(shape[1:]) for shape in shapes.values())
-    values = Counter[bool]()
-    for name, shape in shapes.items():
-        values[".blocks." in name] += math.prod(shape)
+    sizes, matrices = layout.sizes, layout.sizes.muon_shapes
+    held = sum(-(-shape[0] // shards) * math.prod(shape[1:]) for shape in sizes.shapes.values())
     depth = model.layers + model.mtp
-    block, table = values[True] / depth, model.vocab * model.width
-    matrices = layout.muon_shapes()
+    block, table = (sizes.in_token_blocks + sizes.in_concept_blocks) / depth, model.vocab * model.width
     in_muon = sum(-(-height // shards) * width for height, width in matrices)
     always = {"weights": 4.0 * held, "optimiser": 4.0 * (2 * held - in_muon)}
 
     token_layers = depth - model.concept_layers * (1 - 1 / model.chunk)
     activations = tokens * token_layers * _block_bytes(layout, train.recompute)
-    in_blocks, in_others = values_saved_by_parts(model, recipe.data.seq_len)
+    in_blocks, in_others = sizes.saved_by_parts
     forward = always | {
         "gradients": 4.0 * held * (micro_batches > 1),
         "block activations": activations,
@@ -143,7 +90,8 @@ def memory_by_part(layout: Layout) -> Parts:
         forward["activations of your parts"] = tokens * size * (in_blocks * (train.recompute != "full") + in_others)
     slice_rows = min(rows_a_slice(model.vocab, layout.device_type), tokens)
     padded_copy = table * layout.is_gpu
-    logits = size * (slice_rows * model.vocab + padded_copy + table)
+    head_gradient = table * (size if tokens == slice_rows else 4)  # several slices are summed in float32
+    logits = size * (slice_rows * model.vocab + padded_copy) + head_gradient
     redone = tokens * _block_bytes(layout, "none") * (train.recompute != "none")
     in_block = redone + tokens * size * (2 * model.ffn_width + 2 * model.width) + size * block
     whole_gradients = always | {"gradients": 4.0 * held}
@@ -162,18 +110,24 @@ def memory_by_part(layout: Layout) -> Parts:
         )
         return max(moments, key=total) | {"narrow weights": narrow}
 
-    gathered = size * (values[False] + (0 if train.reshard else values[True]))
-    # A gradient is copied to float32 to be reduced, and the copy is held until the next one's turn.
-    reduced_table = 4 * table * (1 + (shards > 1) / shards)
-    at_loss = forward | {"gathered weights": gathered, "output loss": max(logits, size * table + reduced_table)}
+    kept_blocks = sizes.in_token_blocks * (not train.reshards("decoder"))
+    kept_blocks += sizes.in_concept_blocks * (not train.reshards("concepts"))
+    gathered = size * (sizes.outside_blocks + kept_blocks)
+    # A gradient is copied to float32 to be reduced, and the copy is held until the next one's turn. The embedding's
+    # is the last of a micro-batch, and so is still there in the next one's forward pass.
+    reduced_table, reduced_before = 4 * table * (1 + (shards > 1) / shards), 4 * table * (micro_batches > 1)
+    just_gathered = size * table * (micro_batches == 1 and shards > 1)  # the buffer of the head's all-gather
+    output_loss = max(logits + reduced_before + just_gathered, size * table + reduced_table)
+    at_loss = forward | {"gathered weights": gathered, "output loss": output_loss}
     unit = block * min(blocks_a_unit(block), model.decoder_layers)
-    prefetched = size * unit * train.reshard * (3 if shards > 1 else 1)
+    prefetched = size * unit * bool(train.reshard) * (3 if shards > 1 else 1)
     in_first_block = forward | {
-        "gathered weights": gathered - size * table * (train.reshard or micro_batches == 1) + prefetched,
+        "gathered weights": gathered - size * table * (micro_batches == 1) + prefetched,
         "backward pass": in_block + reduced_table,
     }
+    between_passes = gathered + size * unit * bool(train.reshard)
     at_embedding = whole_gradients | {
-        "gathered weights": gathered if micro_batches > 1 and not train.reshard else size * (values[False] - table),
+        "gathered weights": between_passes if micro_batches > 1 else size * (sizes.outside_blocks - table),
         "backward pass": size * table + 4 * table * (micro_batches > 1 or shards > 1),
     }
     return max(at_loss, in_first_block, at_embedding, at_update, key=total)
@@ -194,23 +148,16 @@ def total(parts: Parts) -> float:
     return sum(parts.values())
 
 
-def usable_bytes(gpu_bytes: float) -> float:
-    return (gpu_bytes - RESERVED_GIB * GIB) * (1 - FRAGMENTED)
+def nccl_bytes(layout: Layout) -> float:
+    """Estimate what NCCL allocates on a GPU, outside PyTorch's allocator, once every process group has communicated."""
+    degree = layout.recipe.train.context_parallel
+    communicators = (layout.world > 1) + (1 < layout.shards < layout.world) + (1 < layout.replicas < layout.world)
+    all_to_all_groups = [degree, layout.shards] if layout.sizes.muon_shapes else [degree]
+    peers = sum(min(size, layout.node) - 1 for size in all_to_all_groups)
+    a_peer = NVLINK_PEER_GIB if layout.gpu.nvlink else PCIE_PEER_GIB
+    return ((communicators + (degree > 1)) * COMMUNICATOR_GIB + peers * a_peer) * GIB
 
 
-def best_micro_batch(layout: Layout, usable: float) -> int:
-    """The largest that fits, unless a smaller one saves more in padding. It is 1 if none fits."""
-    if not task_class(layout.recipe).has_planned_memory:
-        return 1
-    share = layout.recipe.train.rows_a_rank(layout.world)
-
-    def is_too_large(size: int) -> bool:
-        return total(memory_by_part(layout.changed(micro_batch_size=size))) > usable
-
-    def cost(size: int) -> int:
-        return -(-share // size) * (size * layout.tokens_a_row + MICRO_BATCH_COST)
-
-    if not is_too_large(share):  # tried apart, as it alone holds no gradients during a forward pass
-        return share
-    fitting = bisect_left(range(1, share), True, key=is_too_large)
-    return min(range(1, fitting + 1), key=cost, default=1)
+def usable_bytes(free: float, expandable: bool) -> float:
+    """Return how much of a GPU's free memory the tensors of a step may take."""
+    return (free - LIBRARIES_GIB * GIB) * (1 - (FRAGMENTED if expandable else FRAGMENTED_IN_FIXED_SEGMENTS))

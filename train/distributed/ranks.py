@@ -1,5 +1,6 @@
 """The processes of a job: their devices, their mesh, and how they agree on things."""
 
+import math
 import os
 import socket
 import time
@@ -16,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from ...errors import InputError
 from ...model.context_parallel import Piece
 from ...settings import require
-from .node import allow_sockets, keep_compiler_caches_local, usable_gpus
+from .node import allow_sockets, keep_compiler_caches_local, usable_gpus, use_expandable_segments
 from .watchdog import Watchdog
 
 T = TypeVar("T")
@@ -30,28 +31,44 @@ class Ranks:
     def __init__(
         self,
         device: torch.device,
-        shard_size: int | None,
+        shard_size: int | str | None,
         timeout: timedelta | None = None,
         watchdog: Watchdog | None = None,
     ) -> None:
-        self.device, self.watchdog = device, watchdog or Watchdog()
+        """A `shard_size` of `auto` means a node's GPUs or all CPU ranks, until `shard_over` says otherwise."""
+        self.device, self.watchdog, self._timeout = device, watchdog or Watchdog(), timeout
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
-        self.shards = min(shard_size or self.world, self.world)
-        require(
-            self.world % self.shards == 0,
-            f"train.shard_size ({self.shards}) must divide the number of ranks ({self.world})",
-        )
-        self.replicas, self.shard = self.world // self.shards, self.rank % self.shards
+        self.watchdog.groups.append(dist.group.WORLD)
+        self.hosts = self.new_host_group()
+        #: Ranks on each node. If the nodes differ, it is the largest number that divides them all.
+        self.node_size = self._count_node()
+        if shard_size == "auto":
+            shard_size = self.node_size if device.type == "cuda" else None
+        self.shards = 0
+        self.shard_over(min(int(shard_size or self.world), self.world))
+        #: This rank's part of each row, if not all of it, and the process group of the ranks that share the row.
+        self.piece: Piece | None = None
+        self.context_group: Any = None
+
+    def _count_node(self) -> int:
+        names = self.gather(socket.gethostname())
+        here = int(os.environ.get("LOCAL_WORLD_SIZE") or names.count(names[self.rank]))
+        return math.gcd(self.world, *self.gather(here))
+
+    def shard_over(self, shards: int) -> None:
+        """Arrange the ranks in groups of `shards` neighbours, each of which holds one replica of the model."""
+        if shards == self.shards:
+            return
+        require(self.world % shards == 0, f"train.shard_size ({shards}) must divide the number of ranks ({self.world})")
+        self.shards, self.replicas = shards, self.world // shards
+        self.replica, self.shard = divmod(self.rank, shards)
         # Even with one replica: FSDP then adds up micro-batches a unit at a time, and otherwise a tensor at a time.
-        self.mesh = init_device_mesh(device.type, (self.replicas, self.shards), mesh_dim_names=("replica", "shard"))
+        self.mesh = init_device_mesh(self.device.type, (self.replicas, shards), mesh_dim_names=("replica", "shard"))
         self.shard_group = self.mesh.get_group("shard")
         for group in self.mesh.get_all_groups():
-            if timeout is not None and dist.get_backend() != "fake":  # a mesh's groups do not inherit it
-                dist.distributed_c10d._set_pg_timeout(timeout, group)
-        self.watchdog.groups += [dist.group.WORLD, *self.mesh.get_all_groups()]
-        self.hosts, self._timeout = self.new_host_group(), timeout
-        #: This rank's part of each row, if not all of it.
-        self.piece: Piece | None = None
+            if self._timeout is not None:  # a mesh's groups do not inherit it
+                group.set_timeout(self._timeout)
+        self.watchdog.groups += self.mesh.get_all_groups()
 
     @property
     def is_leader(self) -> bool:
@@ -60,9 +77,9 @@ class Ranks:
     def share_rows(self, degree: int) -> None:
         """So many neighbouring ranks, which a launcher puts on one node, work on the same rows from now on."""
         if degree > 1:
-            group: Any = dist.new_subgroups(degree, timeout=self._timeout)[0]
-            self.watchdog.groups.append(group)
-            self.piece = Piece(self.rank % degree, degree, group.group_name)
+            self.context_group = dist.new_subgroups(degree, timeout=self._timeout)[0]
+            self.watchdog.groups.append(self.context_group)
+            self.piece = Piece(self.rank % degree, degree, self.context_group.group_name)
 
     @property
     def data_share(self) -> tuple[int, int]:
@@ -103,16 +120,14 @@ class Ranks:
     @contextmanager
     def together(self) -> Iterator[None]:
         """Bad input or a failed file operation on any rank ends the block in the same error on all."""
-        failure = None
+        failure = cause = None  # the cause keeps its traceback, which does not travel between ranks
         try:
             yield
-        except InputError as error:
-            failure = error
-        except OSError as error:
-            failure = InputError(str(error))
+        except (InputError, OSError) as error:
+            failure, cause = error if isinstance(error, InputError) else InputError(str(error)), error
         if self.total(failure is not None)[0]:
             shared = next(each for each in self.gather(failure) if each is not None)
-            shared.reported_elsewhere = not self.is_leader
+            shared.reported_elsewhere, shared.__context__ = not self.is_leader, cause
             raise shared
 
     def from_leader(self, work: Callable[[], T]) -> T:
@@ -163,13 +178,14 @@ def _meet(rank: int, world: int, patience: timedelta) -> dist.Store:
 
 
 @contextmanager
-def join_ranks(shard_size: int | None = None, timeout_minutes: float = 30) -> Iterator[Ranks]:
+def join_ranks(shard_size: int | str | None = None, timeout_minutes: float = 30) -> Iterator[Ranks]:
     """Joins the job that torchrun describes in the environment; without one, this process is the job."""
     device, watchdog = _device(), Watchdog(timeout_minutes)
     rank, world = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if "RANK" in os.environ else (0, 1)
     allow_sockets(world)
     if device.type == "cuda":
         keep_compiler_caches_local()
+        use_expandable_segments(device)
     # Should the watchdog fail, NCCL ends the job. Ranks wait in it for no longer than another takes to compile.
     timeout = timedelta(minutes=2 * watchdog.slow_minutes) if device.type == "cuda" else NEVER
     store = _meet(rank, world, timedelta(minutes=watchdog.slow_minutes)) if world > 1 else dist.HashStore()

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from ...errors import InputError
+from ...errors import InputError, is_debugging
 from ...model.block import Block
 from ...model.routes import Rescaling
 from ...model.storage.checkpoint import shard_rows
@@ -23,8 +23,13 @@ from .ranks import Ranks
 
 #: The most weights that blocks bring into one unit of FSDP, unless one block has more.
 UNIT_VALUES = 2**26
-#: Inductor would check every tensor's size and alignment at every call, in Python.
+#: Inductor would check every tensor's strides and alignment at every call, in Python. Only debugging leaves that on.
 UNCHECKED = {"size_asserts": False, "alignment_asserts": False}
+#: Inductor then starts each all-to-all of context parallelism as early as it can, and waits for it as late.
+OVERLAPPED = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
+}
 
 
 def compute_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
@@ -33,7 +38,7 @@ def compute_dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
 
 def uses_fsdp(config: TrainConfig, world: int, is_narrow: bool) -> bool:
     """On one rank, all that FSDP can save is the memory of a whole narrow copy of the weights."""
-    return world > 1 or (config.reshard and is_narrow)
+    return world > 1 or (bool(config.reshard) and is_narrow)
 
 
 def blocks_of(model: nn.Module) -> list[Block]:
@@ -55,7 +60,7 @@ def _recomputed(block: Block, options: dict[str, Any], *args: Any) -> Tensor:
 
 
 def compile_and_recompute(
-    model: nn.Module, recompute: str = "none", compiled: bool = False, backend: Any = None
+    model: nn.Module, recompute: str = "none", compiled: bool = False, backend: Any = None, overlap: bool = False
 ) -> None:
     """Replaces each block's `forward`, which leaves names as they are and FSDP's hooks outside the graph."""
     blocks = blocks_of(model)
@@ -68,7 +73,8 @@ def compile_and_recompute(
     if compiled:
         # Blocks share graphs: one for each length, kind of attention, and training or validation.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
-    compiler: dict[str, Any] = {"backend": backend} if backend else {"options": UNCHECKED}
+    inductor = {**({} if is_debugging() else UNCHECKED), **(OVERLAPPED if overlap else {})}
+    compiler: dict[str, Any] = {"backend": backend} if backend else {"options": inductor}
     for block in blocks:
         function, arguments = (type(block).forward, ()) if recompute == "none" else (_recomputed, (options,))
         runner: Any = torch.compile(function, dynamic=False, **compiler) if compiled else function
@@ -83,32 +89,37 @@ def blocks_a_unit(block_values: float) -> int:
     return max(int(UNIT_VALUES // block_values), 1)
 
 
-def _units(model: Any) -> Iterator[list[Any]]:
-    """In the order in which they run."""
-    for module in model.modules():
+def _units(model: Any) -> Iterator[tuple[str | None, list[Any]]]:
+    """Yield FSDP's units in the order in which they run. A unit of blocks comes with the name of its stack."""
+    for path, module in model.named_modules():
         if (module is model.embed or module is model.head) and not model.config.tie_embeddings:
-            yield [module]
+            yield None, [module]
         elif isinstance(module, nn.ModuleList) and (blocks := [each for each in module if isinstance(each, Block)]):
             size = blocks_a_unit(sum(each.numel() for each in blocks[0].parameters()))
-            yield from (blocks[start : start + size] for start in range(0, len(blocks), size))
+            yield from ((path.partition(".")[0], blocks[start : start + size]) for start in range(0, len(blocks), size))
 
 
-def shard(model: nn.Module, ranks: Ranks, config: TrainConfig) -> None:
+def shard(model: Any, ranks: Ranks, config: TrainConfig) -> None:
     """Blocks, the embedding and the head are in units of their own; the root has routes, norms and a tied embedding."""
     policy = MixedPrecisionPolicy(compute_dtype(config, ranks.device), torch.float32, cast_forward_inputs=False)
     units = list(_units(model))
-    for unit in units:
+    for stack, unit in units:
         # The head's backward pass follows at once, and the embedding's needs no weights.
-        reshard = config.reshard and isinstance(unit[0], Block)
+        reshard = stack is not None and config.reshards(stack)
         fully_shard(unit, mesh=ranks.mesh, mp_policy=policy, reshard_after_forward=reshard)
     fully_shard(model, mesh=ranks.mesh, mp_policy=policy, reshard_after_forward=False)
-    for unit, following in pairwise(units):  # backward prefetching is FSDP's default
+    for (_, unit), (_, following) in pairwise(units):  # backward prefetching is FSDP's default
         unit[0].set_modules_to_forward_prefetch(following[:1])
+    # A micro-batch starts with the block that the one before ended with, so that stays gathered in between. Gathering
+    # it again would have to wait for the last reduce-scatter, as one communicator does both.
+    first_block = next(unit for stack, unit in units if stack)
+    kept = (unit for stack, unit in units if unit is first_block or not (stack and config.reshards(stack)))
+    model.kept_gathered = [model, *(unit[0] for unit in kept)]
 
 
 def prepare(model: nn.Module, ranks: Ranks, config: TrainConfig) -> None:
     """Turns a model on the meta device into shards on this rank's device, with undefined values."""
-    compile_and_recompute(model, config.recompute, config.compiles_on(ranks.device.type))
+    compile_and_recompute(model, config.recompute, config.compiles_on(ranks.device.type), overlap=bool(ranks.piece))
     dtype = compute_dtype(config, ranks.device)
     for parameter in model.parameters():
         if not parameter.requires_grad:  # with no updates to gather, it need be no wider than the arithmetic
@@ -121,12 +132,14 @@ def prepare(model: nn.Module, ranks: Ranks, config: TrainConfig) -> None:
 
 
 @contextmanager
-def micro_batch(model: nn.Module, config: TrainConfig, is_last: bool) -> Iterator[None]:
+def micro_batch(model: Any, is_last: bool) -> Iterator[None]:
     """Around a forward and backward pass. After the last, the model's own weights have the step's gradients."""
     if isinstance(model, FSDPModule):
         # Gradients are reduce-scattered every time, as whole ones would not fit; replicas meet only once.
         model.set_requires_all_reduce(is_last)
-        model.set_reshard_after_backward(is_last or config.reshard)
+        model.set_is_last_backward(is_last)  # only the last pass waits for its reductions to finish
+        for unit in model.kept_gathered:  # type: ignore[attr-defined]
+            unit.set_reshard_after_backward(is_last, recurse=False)
     yield
     if copies := getattr(model, "compute_weights", None):
         copies.add_gradients()

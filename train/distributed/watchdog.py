@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,11 +18,17 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from .post_mortem import log_error, stack_of, write_post_mortem
+
 WRITER_THREAD = "checkpoint"
 #: Slow phases may spend at least this long inside a single call, whatever the time-out of a step.
 SLOW_MINUTES = 30.0
 LONGEST_TICK_SECONDS = 5.0
 EXIT_STATUS = 124
+#: A verdict names at most this many ranks, and those print their stacks.
+MOST_NAMED = 8
+#: The key in the job's store under which a judge asks all ranks for their post-mortems.
+HANG_KEY = "watchdog/hang"
 _PACKAGE = str(Path(__file__).parents[2])
 
 
@@ -49,8 +56,8 @@ def _place(frame: FrameType | None) -> str:
 
 
 def _named(ranks: list[int], reports: list[Report]) -> str:
-    names = [f"rank {rank} on {reports[rank].host}" for rank in ranks[:8]]
-    return ", ".join(names) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    names = [f"rank {rank} on {reports[rank].host}" for rank in ranks[:MOST_NAMED]]
+    return ", ".join(names) + (f" and {len(ranks) - MOST_NAMED} more" if len(ranks) > MOST_NAMED else "")
 
 
 class Judge:
@@ -61,6 +68,8 @@ class Judge:
         self.before: list[Report] = []
         self.silent: dict[int, int] = {}
         self.still = 0
+        #: The ranks that still answer, and that the last verdict found the others waiting for.
+        self.behind: list[int] = []
 
     def verdict(self, reports: list[Report]) -> str | None:
         pairs, self.before = list(zip(self.before, reports, strict=False)), reports
@@ -78,7 +87,7 @@ class Judge:
         if self.still < (self.slow_ticks if is_slow else self.ticks) or max(self.silent.values(), default=0) > 2:
             return None
         fewest = min(report.collectives for report in reports)
-        behind = [rank for rank, report in enumerate(reports) if report.collectives == fewest]
+        self.behind = behind = [rank for rank, report in enumerate(reports) if report.collectives == fewest]
         where = f"in {reports[behind[0]].phase}, at {reports[behind[0]].place}"
         if len(behind) == len(reports) > 1:
             return f"all ranks hang {where}, and none is behind the others: suspect a GPU, the network or the storage"
@@ -91,6 +100,11 @@ class Watchdog:
         self.tick = min(60 * minutes / 10, LONGEST_TICK_SECONDS)
         #: The process groups whose collectives are counted.
         self.groups: list[Any] = []
+        #: Each hang gets a folder in this one, with every rank's post-mortem.
+        self.hangs: Path | None = None
+        #: Once the job has hung: the name of that folder, and the ranks that print their stacks.
+        self._hang: tuple[str, list[int]] | None = None
+        self._post_mortem: threading.Thread | None = None
         self._phase, self._moves = ("the start", True), 0
         self._worker = threading.current_thread()
         self._position: list[tuple[int, int]] = []
@@ -108,7 +122,7 @@ class Watchdog:
         own = store.clone()  # type: ignore[attr-defined]
         threads = [threading.Thread(target=self._exchange, args=(own, rank, world, judges), daemon=True)]
         if judges:
-            threads.append(threading.Thread(target=self._judge, args=(5 if rank else 0,), daemon=True))
+            threads.append(threading.Thread(target=self._judge, args=(rank, 5 if rank else 0), daemon=True))
         for thread in threads:
             thread.start()
         try:
@@ -140,12 +154,34 @@ class Watchdog:
                 store.set(keys[rank], json.dumps(self._report(beats)))
                 if judges and (self._reports or store.check(keys)):
                     self._reports = [Report(*json.loads(each)) for each in store.multi_get(keys)]
+                if self._hang is not None:
+                    store.set(HANG_KEY, json.dumps(self._hang))
+                elif store.check([HANG_KEY]):
+                    self._start_post_mortem(rank, *json.loads(store.get(HANG_KEY)))
 
-    def _judge(self, delay: int) -> None:
+    def _start_post_mortem(self, rank: int, name: str, printing: list[int]) -> None:
+        """It runs in a thread of its own, as it may hang too if the storage or the GPU is at fault."""
+
+        def leave() -> None:
+            if rank in printing:
+                log_error(stack_of(self._worker), rank)
+            if self.hangs is not None:
+                write_post_mortem(self.hangs / name, rank)
+
+        self._hang = name, printing
+        self._post_mortem = threading.Thread(target=leave, daemon=True)
+        self._post_mortem.start()
+
+    def _judge(self, rank: int, delay: int) -> None:
         """The second judge has a delay in ticks, so that the verdict is usually given once."""
         judge = Judge(60 * self.minutes / self.tick + delay, 60 * self.slow_minutes / self.tick + delay)
         while not self._done.wait(self.tick):
             if self._reports and (verdict := judge.verdict(self._reports)):
-                with suppress(OSError):
-                    os.write(2, f"error: timed out: {verdict} (train.timeout_minutes={self.minutes:g})\n".encode())
+                if self._hang is None:
+                    self._start_post_mortem(rank, time.strftime("%Y%m%d-%H%M%S"), judge.behind[:MOST_NAMED])
+                assert self._hang is not None and self._post_mortem is not None
+                time.sleep(3 * self.tick)  # for the other ranks to hear of it, and to write theirs
+                self._post_mortem.join(LONGEST_TICK_SECONDS)
+                where = f". The ranks' stacks are in {self.hangs / self._hang[0]}" if self.hangs else ""
+                log_error(f"error: timed out: {verdict} (train.timeout_minutes={self.minutes:g}){where}", rank)
                 os._exit(EXIT_STATUS)  # the main thread cannot be woken from a collective

@@ -7,14 +7,16 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from ..distributed.logs import for_log
 from ..folder import RunFolder
 from ..recipe import TrainRecipe
 from .wandb_log import WandbLog
 
 
 def say(text: str) -> None:
+    """Print a message. During training, each line that does not go to a terminal gets the time and the rank."""
     with suppress(OSError):  # Ctrl-C also ends a `tee` behind us, and the save must still happen
-        print(text, flush=True)
+        print(text if sys.stdout.isatty() else for_log(text), flush=True)
 
 
 class Reporter(ExitStack):

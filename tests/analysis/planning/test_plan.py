@@ -18,7 +18,8 @@ from ncp.launch.cli import app
 from ncp.launch.recipe import load_recipe
 from ncp.model import Labels
 from ncp.model.weights import build_empty
-from ncp.train.distributed.memory import Layout, memory_by_part, total
+from ncp.train.distributed.layout import Layout
+from ncp.train.distributed.memory import memory_by_part, total
 from ncp.train.distributed.ranks import Ranks
 from ncp.train.distributed.sharding import local, prepare
 from ncp.train.micro_batches import Split, accumulate_gradients
@@ -43,8 +44,8 @@ class PeakBytes(TorchDispatchMode):
         return result
 
 
-def plan(*overrides, gpus=8, gpu="h100", mfu=0.45):
-    return make_plan(load_recipe("ncp-8.9b", overrides), gpus, gpu, mfu)
+def plan(*overrides, gpus=8, gpu="h100", mfu=0.45, network=None):
+    return make_plan(load_recipe("ncp-8.9b", overrides), gpus, gpu, mfu, network)
 
 
 @pytest.mark.parametrize("name", ["NCP", "selective recomputation", "full recomputation, AdamW", "one short sequence"])
@@ -54,11 +55,35 @@ def test_memory_is_within_a_tenth_of_a_real_step(name):
 
 
 @pytest.mark.parametrize("gpus", [8, 64, 512])
-def test_the_papers_recipe_fits_80_gb_cards_and_muon_is_cheap(gpus):
+def test_the_papers_recipe_fits_80_gb_cards_and_loses_little_to_muon_and_traffic(gpus):
     found = plan(gpus=gpus)
-    assert found.fits and not found.advice and total(found.memory) < 80e9
-    assert found.muon_share <= 0.02
-    assert found.gpu_hours == pytest.approx(found.tokens * found.flops_per_token / 0.45 / 989e12 / 3600, rel=0.02)
+    assert found.fits and total(found.memory) < 80e9 and found.muon_share <= 0.04
+    assert found.gpu_hours == pytest.approx(found.tokens * found.flops_per_token / 0.45 / 989e12 / 3600, rel=0.06)
+    assert ["ncp-pretrain[flash]" in line for line in found.advice] == [True]
+
+
+def test_on_an_ordinary_network_full_sharding_takes_as_long_as_its_bytes():
+    full, default = (
+        plan(*keys, gpus=64, network=100) for keys in (["train.shard_size=null", "train.reshard=true"], [])
+    )
+    # Each of 8 micro-batches gathers 8.1B block weights twice in bf16, and reduces 8.9B gradients in float32.
+    assert full.step_seconds == pytest.approx(8 * (8.1e9 * 4 + 8.94e9 * 4) / 12.5e9, rel=0.05)
+    assert "wait for communication" in full.advice[0] and "With train.shard_size=8 " in full.advice[1]
+    assert default.communication["between replicas"] == pytest.approx(7.8e9, rel=0.01)
+    assert default.step_seconds < full.step_seconds / 3
+
+
+def test_traffic_counts_over_pcie_and_the_network_does_not_within_a_node():
+    recipe = load_recipe("ncp-1b", ["train.micro_batch_size=1", "train.reshard=true"])
+    slow, fast = (make_plan(recipe, 4, "rtx-4090", 0.45, network) for network in (1, 3200))
+    assert slow.step_seconds == fast.step_seconds == pytest.approx(sum(slow.communication.values()) / 16e9, rel=0.15)
+    assert any("PCIe at 16 GB/s" in line for line in slow.assumptions)
+
+
+def test_the_plan_names_its_assumptions_and_what_an_ordinary_network_would_cost():
+    said = CliRunner().invoke(app, ["plan", "ncp-8.9b", "--gpus", "64"]).stdout.partition("which assume:")[2]
+    assert "45% of its peak" in said and "3,200 Gb/s into each node" in said
+    assert f"At 100 Gb/s, a step would take {plan(gpus=64, network=100).step_seconds:.3g} s" in said
 
 
 @pytest.mark.slow
@@ -77,7 +102,7 @@ def test_the_papers_recipe_completes_a_traced_step_in_the_planned_memory():
             tokens = torch.zeros(1, recipe.data.seq_len, dtype=torch.int64)
             batch = Split([Sequences(tokens, Labels.of(tokens))], [1.0] * 4)
             objective = LanguageModelling(recipe.model, recipe.loss)
-            loss, _ = accumulate_gradients(model, objective, batch, recipe.train, ranks)
+            loss, _ = accumulate_gradients(model, objective, batch, ranks)
             assert all(each.grad.shape == each.shape for each in model.parameters())
             optimizer.step(1.0, loss)
     finally:
@@ -113,11 +138,12 @@ def test_a_host_bound_recipe_is_named_and_takes_the_hosts_time(overrides, gpus, 
 
 def test_narrow_shard_groups_make_muon_dear():
     found = plan("train.shard_size=8", gpus=512)
-    assert found.muon_share > 0.1 and "raise train.shard_size" in found.advice[0]
+    assert found.muon_share > 0.1 and "With train.shard_size=512" in found.advice[0]
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"gpu": "h10"}, "--gpu.*h100"), ({"mfu": 45}, "--mfu"), ({"gpus": 0}, "--gpus")]
+    ("options", "message"),
+    [({"gpu": "h10"}, "--gpu.*h100"), ({"mfu": 45}, "--mfu"), ({"gpus": 0}, "--gpus"), ({"network": 0}, "--network")],
 )
 def test_bad_options_are_named(options, message):
     with pytest.raises(InputError, match=message):

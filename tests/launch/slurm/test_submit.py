@@ -393,7 +393,7 @@ def test_the_plan_counts_the_gpus_of_the_options():
     def plan(*arguments):
         return CliRunner().invoke(app, ["plan", "ncp-1b", "--json", *arguments], catch_exceptions=False).stdout
 
-    assert json.loads(plan("launch.options=[-N4, --gpus-per-node=4]")) == json.loads(plan("--gpus=16"))
+    assert json.loads(plan("launch.options=[-N4, --gpus-per-node=4]")) == json.loads(plan("--gpus=16", "launch.gpus=4"))
 
 
 def test_the_log_is_named_where_the_options_put_it(shards, tmp_path, fake_slurm, monkeypatch):

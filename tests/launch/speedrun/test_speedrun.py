@@ -5,13 +5,14 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import yaml
 from runs import rows
 from stored_models import command
 from typer.testing import CliRunner
 
 from ncp.errors import InputError
 from ncp.launch.cli import app
-from ncp.launch.speedrun import design, plan, stages, text
+from ncp.launch.speedrun import design, machine, plan, stages, text
 from ncp.launch.speedrun.design import ARMS, Size, Speed
 from ncp.launch.sweep import execution
 from ncp.train.loop import train
@@ -161,8 +162,25 @@ def test_bad_input_is_refused_before_the_machine_is_measured(trained, monkeypatc
 
 
 @pytest.mark.parametrize("arguments", [["status"], ["speedrun", "--hours", "1", "--out"]])
-@pytest.mark.parametrize(("content", "message"), [('{"version": 2}', "newer than"), ('{"version": 1}', "is damaged")])
+@pytest.mark.parametrize(("content", "message"), [('{"version": 3}', "newer than"), ('{"version": 1}', "is damaged")])
 def test_a_plan_that_cannot_be_read_is_named(tmp_path, arguments, content, message):
     (tmp_path / "speedrun.json").write_text(content)
     with pytest.raises(InputError, match=message):
         command(*arguments, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("width", "overrides", "expected"), [(32, [], False), (96, [], True), (96, ["train.compile=false"], False)]
+)
+def test_a_cpu_compiles_all_the_runs_of_a_size_or_none(width, overrides, expected, monkeypatch):
+    monkeypatch.setattr(machine, "cpu_can_compile", lambda: True)
+    cpu, size = machine.Machine("a CPU", [{"OMP_NUM_THREADS": "1"}], 1e10, False), Size(width, 2, 128, 1024)
+    assert machine.compiles_on_cpu(cpu, size, overrides) == expected
+    assert yaml.safe_load(machine.recipe_text(cpu, size, expected))["train"]["compile"] == expected
+
+
+def test_a_plan_of_version_1_goes_on_uncompiled(tmp_path):
+    stored = {"version": 1, "hours": 2.0, "data": [], "overrides": [], "machine": "a CPU", "size": [96, 2, 128, 1024]}
+    stored |= {"vocab_size": 1024, "speed": {"step_seconds": {"ncp": 0.1}, "fixed_seconds": 3.0}, "seeds": 4}
+    (tmp_path / "speedrun.json").write_text(json.dumps(stored | {"steps": 7000, "tokens_to_make": None}))
+    assert plan.Plan.read(tmp_path).compiles_on_cpu is False

@@ -32,9 +32,17 @@ def test_a_cache_folder_that_the_user_chose_is_kept(chosen, monkeypatch):
     assert os.environ.get("TRITON_CACHE_DIR", "/mine") == "/mine"
 
 
-@pytest.mark.parametrize(("driver", "remedy"), [(12_080, r"12\.8\. Install torch==[\d.]+\+cu126"), (11_040, "Update")])
+@pytest.mark.parametrize(
+    ("driver", "remedy"),
+    [
+        (node.Driver(12_080, 9), r"12\.8\. Install torch==2\.13\.0\+cu126"),
+        (node.Driver(12_080, 10), r"\+cu129"),
+        (node.Driver(12_090, 12), r"\+cu129"),
+        (node.Driver(11_040, 8), "Update"),
+    ],
+)
 def test_gpus_are_refused_if_their_driver_is_too_old_for_this_build(driver, remedy, monkeypatch):
-    monkeypatch.setattr(node, "_driver_version", lambda: driver)
+    monkeypatch.setattr(node, "_driver", lambda: driver)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     assert node.usable_gpus() == 0  # as the tests hide all GPUs

@@ -48,6 +48,7 @@ def defined_gradients(model, tokens, monkeypatch):
         (1, 12, {}, ()),
         (2, 2, {"recompute": "full"}, ()),
         (3, 4, {"recompute": "selective"}, ()),
+        (2, 2, {"reshard": "token_blocks"}, ()),
         (4, 1, {"shard_size": 2, "reshard": False}, ()),
         (
             2,

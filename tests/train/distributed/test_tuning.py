@@ -10,9 +10,11 @@ from runs import assert_same_run, ncp, overrides, results, run, saved_state
 from ncp.errors import InputError
 from ncp.launch.recipe import load_recipe
 from ncp.model.storage.checkpoint import Checkpoint, checkpoints_in
-from ncp.train.distributed import compute_weights, tuning
-from ncp.train.distributed.memory import GIB, Layout, best_micro_batch, memory_by_part, total
-from ncp.train.distributed.tuning import precision_for
+from ncp.train.distributed import compute_weights, sharding, tuning
+from ncp.train.distributed.fitting import best_micro_batch
+from ncp.train.distributed.layout import Layout
+from ncp.train.distributed.memory import GIB, memory_by_part, total
+from ncp.train.distributed.tuning import compiling_pays, precision_for
 from ncp.train.optim import optimizer
 
 CPU = torch.device("cpu")
@@ -36,6 +38,8 @@ def recorded(run_dir):
         ({"avx512_bf16": True}, ["model.width=256"], "bf16"),
         ({"amx_bf16": True}, ["model.width=1024"], "bf16"),
         ({"amx_bf16": True}, ["model.width=64"], "float32"),
+        ({"avx512_bf16": True}, ["model.width=128"], "float32"),
+        ({"avx512_bf16": True}, ["model.width=128", "train.compile=true"], "bf16"),
         ({"avx512_f": True, "avx512_bf16": False}, ["model.width=1024"], "float32"),
         ({"amx_bf16": True}, ["model.width=256", "train.precision=float32"], "float32"),
         ({}, ["train.precision=bf16"], "bf16"),
@@ -116,3 +120,56 @@ def test_without_a_compiler_a_run_trains_and_only_compiling_is_refused(shards, t
     assert "routes by PyTorch" in ncp("train", "tiny", *overrides(shards, tmp_path / "eager")).stdout
     refused = ncp("train", "tiny", *overrides(shards, tmp_path / "compiled", {"train.compile": True}), check=False)
     assert refused.returncode == 2 and "C++ compiler" in refused.stderr and "Traceback" not in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "steps", "threads", "settings", "expected"),
+    [
+        (True, 700, 1, [], True),
+        (True, 200, 1, [], True),
+        (True, 200, 1, ["train.precision=float32"], False),
+        (False, 200, 1, [], False),
+        (False, 700, 1, [], True),
+        (False, 700, 8, [], False),
+        (False, 700, 1, ["train.start_step=600"], False),
+        (False, 700, 1, ["model.encoder_layers=0", "model.concept_layers=0", "model.routes=none"], True),
+        (True, 700, 1, ["train.kernels=torch"], False),
+    ],
+)
+def test_a_cpu_compiles_a_run_that_is_long_enough(has_bf16, steps, threads, settings, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    shape = ["model.width=128", "data.seq_len=256", "train.batch_size=16", f"train.steps={steps}"]
+    assert compiling_pays(load_recipe("tiny", [*shape, *settings]), threads) == expected
+
+
+@pytest.mark.parametrize("began_long", [True, False])
+def test_a_run_resumes_compiled_or_not_as_it_began(began_long, shards, tmp_path, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(tuning, "cpu_can_compile", lambda: True)
+    monkeypatch.setattr(sharding, "compile_and_recompute", lambda _, __, flag, **___: compiled.append(flag))
+    for stop_at, is_long in (2, began_long), (4, not began_long), (None, not began_long):
+        monkeypatch.setattr(tuning, "compiling_pays", lambda *_, is_long=is_long: is_long)
+        run(shards, tmp_path, {"train.stop_at": stop_at})
+    assert compiled == [began_long] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_working_compiler_a_long_run_trains_uncompiled(compiler, shards, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    said = ncp("train", "tiny", *overrides(shards, tmp_path / "run", {"train.steps": 10**6, "train.stop_at": 2}))
+    assert "not compiled" in said.stdout and "Paused at step 2" in said.stdout and said.stderr == ""
+
+
+@pytest.mark.slow
+def test_a_long_run_is_compiled_with_inductors_checks_on_and_resumes_bit_for_bit(shards, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("NCP_DEBUG", "1")
+    long = {"train.steps": 10**6, "train.stop_at": 4, "log.validate_every": None}
+    whole = run(shards, tmp_path / "whole", long)
+    assert "; compiled; " in capsys.readouterr().out
+    run(shards, tmp_path / "paused", long | {"train.stop_at": 2})
+    assert_same_run(run(shards, tmp_path / "paused", long), whole)
+    eager = run(shards, tmp_path / "eager", long | {"train.compile": False})
+    theirs, ours = ([row["loss/total"] for row in results(each)] for each in (eager, whole))
+    assert ours == pytest.approx(theirs, rel=1e-4)
