@@ -1,6 +1,6 @@
 """Whole steps of the real training loop, with data and optimiser: `python bench/train_speed.py`.
 
-A GPU times ncp-190m against a plain model. A CPU times a small model under each setting that changes its speed.
+A GPU times ncp-190m against a plain model. A CPU times small models in each precision, compiled and not.
 """
 
 import gc
@@ -37,6 +37,7 @@ NCP_190M = TrainRecipe(
     data=DataConfig(seq_len=2048),
     train=TrainConfig(batch_size=32, micro_batch_size=16, reshard=False),
 )
+CPU_WIDTHS = (64, 128, 256)
 SMALL = TrainRecipe(
     model=ModelConfig(2048, 256, 4, 688, 4, 2, 4, segments=4, codes=32),
     data=DataConfig(seq_len=256),
@@ -92,24 +93,33 @@ def figures(recipe: TrainRecipe, seconds: float) -> str:
     return f"{seconds * 1e3:,.0f} ms, {speed:,.0f} tokens/s, MFU {mfu:.0%}"
 
 
-def main() -> None:
-    device, _ = this_device()
-    if device.type == "cuda":
-        recipes = {"plain": plain(NCP_190M), "NCP": NCP_190M}
-    else:
-        recipes = {
-            "float32, train.kernels=torch": changed(SMALL, precision="float32", kernels="torch"),
-            "float32": changed(SMALL, precision="float32", compile=False),
-            "float32, compiled": changed(SMALL, precision="float32", compile=True),
-        }
-        if hardware.cpu_has_bf16():
-            recipes["bf16"] = changed(SMALL, precision="bf16", compile=False)
-            recipes["bf16, compiled"] = changed(SMALL, precision="bf16", compile=True)
+def _settings_on_a_cpu(recipe: TrainRecipe) -> dict[str, TrainRecipe]:
+    precisions = ["float32", "bf16"] if hardware.cpu_has_bf16() else ["float32"]
+    return {
+        precision + ", compiled" * compiled: changed(recipe, precision=precision, compile=compiled)
+        for precision in precisions
+        for compiled in (False, True)
+    }
+
+
+def compare(title: str, recipes: dict[str, TrainRecipe]) -> None:
     rounds = [{name: step_seconds(recipe) for name, recipe in recipes.items()} for _ in range(2)]
     times = {name: min(each[name] for each in rounds) for name in recipes}
     first = next(iter(times.values()))
     rows = [[name, figures(recipes[name], each), f"{each / first:.2f}x"] for name, each in times.items()]
-    show(f"A whole step on {device_name(device)}", ("", "speed", "time over the first row's"), rows)
+    show(title, ("", "speed", "time over the first row's"), rows)
+
+
+def main() -> None:
+    device, _ = this_device()
+    if device.type == "cuda":
+        compare(f"A whole step on {device_name(device)}", {"plain": plain(NCP_190M), "NCP": NCP_190M})
+        return
+    for width in CPU_WIDTHS:
+        model = ModelConfig(2048, width, width // 32, width // 3 * 8, 2, 1, 2, segments=4, codes=32, window=None)
+        compare(
+            f"A whole step at width {width} on {device_name(device)}", _settings_on_a_cpu(replace(SMALL, model=model))
+        )
 
 
 if __name__ == "__main__":
