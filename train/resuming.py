@@ -30,13 +30,13 @@ def resumed_recipe(recipe: TrainRecipe, stored: Checkpoint) -> TrainRecipe:
 
 
 def with_stored_layout(recipe: TrainRecipe, stored: Checkpoint, world: int) -> TrainRecipe:
-    """Replace a default `auto` in `train.shard_size` and `train.reshard` by the setting that the run has had so far."""
+    """Replace an untyped `auto` in `train.shard_size` and `train.reshard` by the run's setting so far."""
     before, train = TrainRecipe.from_sections(stored.manifest.recipe).train, recipe.train
-    if train.reshard == "auto" and not recipe.is_stated("train.reshard"):
+    if train.reshard == "auto" and not recipe.is_typed("train.reshard"):
         train = replace(train, reshard=before.reshard)
     if (
         train.shard_size == "auto"
-        and not recipe.is_stated("train.shard_size")
+        and not recipe.is_typed("train.shard_size")
         and world % before.shards_among(world) == 0
     ):
         train = replace(train, shard_size=before.shard_size)

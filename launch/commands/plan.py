@@ -35,7 +35,7 @@ def plan(
     network: Annotated[
         float | None,
         typer.Option(
-            metavar="GBPS", help="Gb/s into each node, over all its links; what is usual for the GPU, if unset."
+            metavar="GBPS", help="Gigabits a second into each node, over all its links; as usual for the GPU, if unset."
         ),
     ] = None,
     price: Annotated[float | None, typer.Option(metavar="P", help="Of one GPU for an hour, to print the cost.")] = None,
@@ -76,7 +76,8 @@ def plan(
         ("parameters", f"{found.parameters:,}"),
         ("FLOPs a token", f"{found.flops_per_token:.4g}"),
         ("tokens", short_count(found.tokens)),
-        ("replicas x train.shard_size", f"{gpus // found.shard_size} x {found.shard_size}"),
+        ("replicas", str(gpus // found.shard_size)),
+        ("train.shard_size", str(found.shard_size)),
         ("train.reshard", setting_text(found.reshard)),
         ("micro-batches a step", f"{found.micro_batches} of {found.micro_batch_size} x {loaded.data.seq_len}{pieces}"),
         *sizes("memory a GPU", found.memory),

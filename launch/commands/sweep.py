@@ -22,8 +22,10 @@ def sweep(
     Example: ncp sweep ladder-laptop data.paths=shards/mine
     """
     from ...analysis.experiments.sweep_index import add_to_index
+    from ...train.distributed.node import usable_gpus
     from ..local import ranks_here
     from ..sweep import execution
+    from ..sweep.compilation import compiled_alike
     from ..sweep.planner import Planner
 
     require(not slurm or jobs == 1, "--jobs is for runs on this machine, and does not go with --slurm")
@@ -41,6 +43,10 @@ def sweep(
     if dry_run:
         return
 
+    launch = runs[0].recipe.launch
+    if not (launch.gpus_a_node if slurm else usable_gpus()):
+        threads = launch.nodes * launch.ranks_a_node * launch.cpus_a_rank if slurm else execution.threads_a_run(jobs)
+        runs = compiled_alike(runs, threads)
     add_to_index(planner.folder, [run.entry for run in runs])
     left, folder = [run for run in runs if not execution.has_ended(run)], shlex.quote(str(planner.folder))
     if slurm:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+import torch
+
 from ...analysis.experiments.records import essentials, read_recipe
 from ...analysis.table import Table
 from ...data.dataset import short_count
@@ -111,9 +113,15 @@ def _start(run: PlannedRun, worker: dict[str, str] | None) -> subprocess.Popen[b
         return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | worker)
 
 
+def threads_a_run(jobs: int) -> int:
+    """Return the threads that each run gets on this machine, when so many train at once."""
+    if jobs == 1 or os.environ.get("OMP_NUM_THREADS"):
+        return torch.get_num_threads()
+    return max((os.cpu_count() or 1) // jobs, 1)
+
+
 def run_here(runs: list[PlannedRun], jobs: int) -> list[PlannedRun]:
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max((os.cpu_count() or 1) // jobs, 1))
-    return run_on(runs, [None] if jobs == 1 else [{"OMP_NUM_THREADS": threads}] * jobs)
+    return run_on(runs, [None] if jobs == 1 else [{"OMP_NUM_THREADS": str(threads_a_run(jobs))}] * jobs)
 
 
 def run_on(

@@ -208,7 +208,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return syncs++, cudaSuc
 cudaError_t cudaDeviceSynchronize(void) { return syncs++, cudaSuccess; }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return syncs++, cudaSuccess; }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
-  return new_handle(stream);
+  new_handle(stream);
+  return ANSWER((long*)stream, (long)*stream * MOST_DEVICES);  // PyTorch takes an odd handle for one of its own ids
 }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) { return new_handle(event); }
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) { return ANSWER(ms, 5); }
@@ -341,6 +342,7 @@ typedef struct {
 typedef struct {
   int size, rank, has_rings;
   char has_peer[MOST_DEVICES];
+  size_t bytes;
 } Communicator;
 
 int ncclCommInitRankConfig(Communicator** made, int size, NcclId id, int rank, void* config) {
@@ -364,7 +366,7 @@ enum { NCCL_CUDA_ERROR = 1, RING_BYTES = 512 << 20 };
 static int connect_rings(Communicator* communicator) {
   if (communicator->size == 1 || communicator->has_rings) return 0;
   if (!take(RING_BYTES)) return NCCL_CUDA_ERROR;
-  nccl_bytes += RING_BYTES;
+  nccl_bytes += RING_BYTES, communicator->bytes += RING_BYTES;
   return ANSWER(&communicator->has_rings, 1);
 }
 static int connect_peer(Communicator* communicator, int peer) {
@@ -372,8 +374,13 @@ static int connect_peer(Communicator* communicator, int peer) {
   int is_neighbour = peer != communicator->rank && peer / node == communicator->rank / node;
   if (!is_neighbour || communicator->has_peer[peer % node]) return 0;
   if (!take(bytes)) return NCCL_CUDA_ERROR;
-  nccl_bytes += bytes;
+  nccl_bytes += bytes, communicator->bytes += bytes;
   return ANSWER(&communicator->has_peer[peer % node], 1);
+}
+
+int ncclCommDestroy(Communicator* communicator) {
+  allocated[current_device] -= communicator->bytes;
+  return ANSWER(&communicator->bytes, 0);
 }
 
 int ncclAllReduce(void* from, void* to, size_t count, int type, int operation, Communicator* communicator) {

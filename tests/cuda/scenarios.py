@@ -95,6 +95,20 @@ def command(*arguments):
     return {}
 
 
+def fitted(name, overrides, world):
+    """The layout that a bundled recipe gets, without a step."""
+    import torch
+
+    from ncp.launch.recipe import load_recipe
+    from ncp.train.distributed.free_memory import fit_to_gpus
+    from ncp.train.distributed.ranks import join_ranks
+
+    null_gpu.fake_group(world)
+    with join_ranks("auto") as ranks:
+        config = fit_to_gpus(load_recipe(name, overrides), ranks, must_fit=True)
+        return {"shards": [config.shard_size, ranks.shards], "free": torch.cuda.mem_get_info()[0]}
+
+
 def first_rank_of(world, *arguments):
     """A command, as the first of `world` ranks."""
     import torch

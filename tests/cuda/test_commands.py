@@ -5,12 +5,14 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 from runs import ncp, rows, saved_steps
 from scenarios import (
     check_with_tf32,
     command,
     deep_routes_in_long_chunks,
     first_rank_of,
+    fitted,
     joined,
     on_null_gpu,
     on_the_second_gpu,
@@ -69,6 +71,19 @@ def test_auto_is_refused_with_a_remedy_if_not_one_sequence_fits(text, tmp_path):
     ours = f"data.paths={text}", "data.tokenizer=null", "data.held_out.windows=0", f"run.dir={tmp_path}"
     result = train("ncp-190m", *ours, card="rtx-4090", taken_gib=17.5, check=False)
     assert result.returncode == 2 and "even with one sequence" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_groups_get_wider_if_nccl_takes_more_than_expected_and_the_first_ones_give_their_memory_back():
+    greedy = {"NULL_GPU_PEER_BYTES": str(2**30)}
+    seen = seen_in(fitted, "ncp-8.9b", ["train.recompute=full"], 64, card="a100-40", taken_gib=3, variables=greedy)
+    assert seen["shards"] == [64, 64] and seen["nccl_bytes"] > 14 * 2**30
+    assert seen["free"] / 2**30 == pytest.approx(39.4 - 0.5 - 3 - 7.5, abs=0.1)  # the context, others, one group
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="its own NCCL back end crashes with this allocator")
+def test_cudas_own_allocator_can_be_chosen():
+    asynchronous = {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}
+    assert seen_in(fitted, "ncp-190m", [], 1, variables=asynchronous)["shards"] == [1, 1]
 
 
 def test_matmuls_overlap_context_parallelisms_all_to_alls_and_debugging_checks_strides():

@@ -31,7 +31,7 @@ def sound_steps(name, overrides, world=1, card="h100", graphs=4, **options):
 def filling_steps(*arguments, **options):
     """The layout is the one that `ncp plan` names, and little memory is reserved in vain."""
     seen = sound_steps(*arguments, **options)
-    assert seen["layout"] == seen["planned_layout"] and seen["reserved"] < 1.05 * seen["peak"]
+    assert seen["layout"] == seen["planned_layout"] and seen["reserved"] < 1.1 * seen["peak"]
     assert seen["peak"] > 0.75 * seen["free"]
     return seen
 

@@ -9,7 +9,7 @@ from ..dotted_keys import setting_text
 from ..micro_batches import micro_batch_rows
 from ..tasks import task_class
 from .layout import Layout
-from .memory import memory_by_part, nccl_bytes, total, usable_bytes
+from .memory import memory_by_part, nccl_bytes, side_stream_bytes, total, usable_bytes
 from .step_time import ORDINARY_NETWORK, step_time
 
 #: Beside its rows, a micro-batch costs about as much as this many tokens: launches, and adding up its gradients.
@@ -33,7 +33,7 @@ class Budget:
 
     def usable(self, layout: Layout) -> float:
         """Return the bytes that this layout leaves for tensors."""
-        return usable_bytes(self.free - nccl_bytes(layout), self.expandable)
+        return usable_bytes(self.free - nccl_bytes(layout) - side_stream_bytes(layout), self.expandable)
 
     def fits(self, layout: Layout) -> bool:
         return total(memory_by_part(layout)) <= self.usable(layout)

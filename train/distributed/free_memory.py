@@ -39,7 +39,8 @@ def _warm_up(group: Any, device: torch.device, with_all_to_all: bool) -> None:
 
 def _free_memory(ranks: Ranks, nccl: float = 0) -> Budget:
     """Measure the job's fullest GPU. The budget will take `nccl` off for NCCL, so that is added back here."""
-    expandable = torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"]
+    is_native = torch.cuda.get_allocator_backend() == "native"  # cudaMallocAsync has no snapshots
+    expandable = is_native and torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"]
     torch.cuda.synchronize(ranks.device)
     torch.cuda.empty_cache()
     free, can_expand = zip(*ranks.gather((torch.cuda.mem_get_info(ranks.device)[0], expandable)), strict=True)
@@ -71,6 +72,8 @@ def fit_to_gpus(recipe: TrainRecipe, ranks: Ranks, must_fit: bool) -> TrainConfi
         budget = _measured_budget(grouped := layout.changed(shard_size=shards), ranks)
         if budget.fits(chosen := choose_layout(grouped, budget)):
             return chosen.recipe.train
+        if shards < layout.shards:
+            ranks.destroy_mesh()
     with ranks.together():
         require(
             not (must_fit and recipe.train.micro_batch_size == "auto"),

@@ -20,7 +20,8 @@ CONTEXT_GIB, LIBRARIES_GIB = 0.5, 1.0
 #: The share of the rest that the allocator reserves beyond what it hands out: with expandable segments, and without.
 FRAGMENTED, FRAGMENTED_IN_FIXED_SEGMENTS = 0.05, 0.15
 #: NCCL's buffers for each communicator, and in an all-to-all for each other GPU of the node (NVIDIA/nccl issue 1685).
-COMMUNICATOR_GIB, NVLINK_PEER_GIB, PCIE_PEER_GIB = 0.5, 0.47, 0.06
+#: The latter grow with the links between two GPUs: PCIe, an A100's NVLink, and later ones.
+COMMUNICATOR_GIB, PCIE_PEER_GIB, A100_PEER_GIB, NVLINK_PEER_GIB = 0.5, 0.06, 0.37, 0.47
 
 
 def _block_bytes(layout: Layout, recompute: str) -> float:
@@ -136,7 +137,7 @@ def memory_by_part(layout: Layout) -> Parts:
 def _muon_scratch(layout: Layout, matrices: list[muon.Shape]) -> Parts:
     most = 0
     for hands in muon.deal(matrices, layout.shards):
-        for hand in hands:
+        for hand in filter(None, hands):
             same_shape = Counter(matrices[i] for i in hand)
             batch = max((count * math.prod(shape) for shape, count in same_shape.items()), default=0)
             # A round's values are held once; one batch of them also in the iteration, and joined if it was sharded.
@@ -154,8 +155,14 @@ def nccl_bytes(layout: Layout) -> float:
     communicators = (layout.world > 1) + (1 < layout.shards < layout.world) + (1 < layout.replicas < layout.world)
     all_to_all_groups = [degree, layout.shards] if layout.sizes.muon_shapes else [degree]
     peers = sum(min(size, layout.node) - 1 for size in all_to_all_groups)
-    a_peer = NVLINK_PEER_GIB if layout.gpu.nvlink else PCIE_PEER_GIB
+    over_nvlink = A100_PEER_GIB if layout.gpu.generation == 8 else NVLINK_PEER_GIB
+    a_peer = over_nvlink if layout.gpu.nvlink else PCIE_PEER_GIB
     return ((communicators + (degree > 1)) * COMMUNICATOR_GIB + peers * a_peer) * GIB
+
+
+def side_stream_bytes(layout: Layout) -> float:
+    """FSDP gathers on a stream of its own, whose pool keeps the largest buffer and lends it to no other stream."""
+    return layout.value_bytes * layout.recipe.model.vocab * layout.recipe.model.width * (layout.shards > 1)
 
 
 def usable_bytes(free: float, expandable: bool) -> float:

@@ -70,6 +70,14 @@ class Ranks:
                 group.set_timeout(self._timeout)
         self.watchdog.groups += self.mesh.get_all_groups()
 
+    def destroy_mesh(self) -> None:
+        """Give back NCCL's buffers for the mesh's groups. All ranks must call it, and then `shard_over`."""
+        for group in self.mesh.get_all_groups():
+            if group is not dist.group.WORLD:
+                self.watchdog.groups = [each for each in self.watchdog.groups if each is not group]
+                dist.destroy_process_group(group)
+        self.shards = 0
+
     @property
     def is_leader(self) -> bool:
         return self.rank == 0

@@ -31,9 +31,9 @@ CPU_GATHERED_PARAMETERS = 2**28
 def compiling_pays(recipe: TrainRecipe, threads: int) -> bool:
     """Return True if a CPU run on this many threads in all saves more time by compiling than it spends on it.
 
-    Compilation saves element-wise work, which grows with the tokens and the width. The depth is left out, so that all
-    the models of a comparison get the same answer. Padded pairs have too many shapes, and a user's parts or emulated
-    float8 may not compile at all.
+    Compilation saves element-wise work, which grows with the tokens and the width. The depth is left out, so that
+    models that are compared on the same tokens get the same answer. Padded pairs have too many shapes, and a user's
+    parts or emulated float8 may not compile at all.
     """
     train = recipe.train
     is_suitable = train.kernels == "auto" and not (recipe.data.pairs or recipe.model.parts or train.float8)

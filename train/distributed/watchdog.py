@@ -168,9 +168,9 @@ class Watchdog:
             if self.hangs is not None:
                 write_post_mortem(self.hangs / name, rank)
 
-        self._hang = name, printing
         self._post_mortem = threading.Thread(target=leave, daemon=True)
         self._post_mortem.start()
+        self._hang = name, printing
 
     def _judge(self, rank: int, delay: int) -> None:
         """The second judge has a delay in ticks, so that the verdict is usually given once."""

@@ -17,7 +17,7 @@ from ncp.launch.commands.compare import compare
 from ncp.launch.commands.sweep import sweep
 from ncp.launch.recipe import load_recipe
 from ncp.launch.slurm import submit as slurm
-from ncp.launch.sweep import execution
+from ncp.launch.sweep import compilation, execution
 from ncp.train.loop import train
 
 
@@ -139,3 +139,13 @@ def test_an_edit_of_the_file_prunes_nothing(start, started, tmp_path, capsys):
     assert saved_steps(tmp_path / "out/ncp_seed3") == [1, 2]
     start({"checkpoint.keep": 2})
     assert saved_steps(tmp_path / "out/ncp_seed3") == [5, 6]
+
+
+@pytest.mark.parametrize("too_short", ["plain", "nothing"])
+def test_a_cpu_compiles_all_the_runs_of_a_sweep_or_none(too_short, start, monkeypatch):
+    given = []
+    monkeypatch.setattr(compilation, "compiling_pays", lambda recipe, _: not recipe.run.name.startswith(too_short))
+    monkeypatch.setattr(execution, "run_here", lambda runs, _: given.extend(runs) or [])
+    start()
+    expected = False if too_short == "plain" else None
+    assert [load_recipe(each.arguments[0], each.arguments[1:]).train.compile for each in given] == [expected] * 2

@@ -8,12 +8,14 @@ import workers
 from runs import on_ranks, run, small_recipe
 
 from ncp.errors import InputError
-from ncp.launch.recipe import load_recipe
+from ncp.launch.recipe import load_recipe, resolved_yaml
+from ncp.model.storage.loading import open_model
 from ncp.train.distributed.fitting import CLEAR_GAIN, RESHARDING, Budget, choose_layout, shard_sizes
 from ncp.train.distributed.hardware import GPUS
 from ncp.train.distributed.layout import Layout
 from ncp.train.distributed.memory import GIB
 from ncp.train.distributed.step_time import ORDINARY_NETWORK, step_time, traffic
+from ncp.train.resuming import with_stored_layout
 
 
 @pytest.mark.parametrize(
@@ -100,4 +102,7 @@ def test_a_resumed_run_keeps_its_layout_unless_it_is_told_otherwise(shards, tmp_
 
     layout_after({"train.stop_at": 1, "train.shard_size": None, "train.reshard": True})  # the defaults of 0.2.0
     assert layout_after({"train.stop_at": 2}) == layout_after({"train.stop_at": 3}) == (None, True)
+    (job := tmp_path / "job.yaml").write_text(resolved_yaml(small_recipe(shards, tmp_path), with_typed=True))
+    submitted = with_stored_layout(load_recipe(job), open_model(tmp_path), 64).train
+    assert (submitted.shard_size, submitted.reshard) == (None, True)
     assert layout_after({"train.shard_size": "auto", "train.reshard": "auto"}) == ("auto", "auto")
