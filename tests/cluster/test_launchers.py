@@ -68,7 +68,9 @@ def test_a_second_job_is_refused_and_a_dead_one_leaves_no_ranks_and_no_lock(trai
         ranks = job.ranks()
         with train(log="second") as second:
             assert second.status() == 2
-        assert re.fullmatch(rf"error: another job \(process {ranks[0]} on \S+\) is writing .*\n", second.output())
+        assert re.fullmatch(
+            rf"\[.* rank 0\] error: another job \(process {ranks[0]} on \S+\) is writing .*\n", second.output()
+        )
         job.process.kill()
         wait_for(lambda: not any(map(is_running, ranks.values())))
     assert saved_steps(run(shards, tmp_path / "run", settings)) == [8, 12]
