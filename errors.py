@@ -2,6 +2,8 @@
 
 import os
 
+from .redaction import safe_text
+
 #: `ncp --debug` sets this variable, which the ranks and other child processes inherit.
 DEBUG_VARIABLE = "NCP_DEBUG"
 
@@ -11,6 +13,9 @@ class InputError(Exception):
 
     #: Set when all ranks raise it and another one prints it.
     reported_elsewhere = False
+
+    def __str__(self) -> str:
+        return safe_text(super().__str__())
 
 
 def is_debugging() -> bool:

@@ -4,6 +4,8 @@ import math
 import textwrap
 from typing import NamedTuple
 
+from ..redaction import redact, safe_text
+
 NOTHING = "-"
 
 
@@ -17,7 +19,7 @@ class Table(NamedTuple):
         cells = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-        return "\n".join([printable(self.title), *lines, *textwrap.wrap(self.caption, 110)])
+        return "\n".join([printable(self.title), *lines, *textwrap.wrap(safe_text(self.caption), 110)])
 
 
 def number(value: float | None, form: str, spread: float | None = None) -> str:
@@ -27,5 +29,5 @@ def number(value: float | None, form: str, spread: float | None = None) -> str:
 
 
 def printable(text: str) -> str:
-    """One line, with control characters spelled out: names and corpora can hold terminal escape codes."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Return the text as one line, without the secrets of addresses and with control characters spelled out."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in redact(text))

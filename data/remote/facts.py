@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import InputError
+from ...redaction import redact
 from ..config import is_remote
 from ..prefetch import map_ahead
 from ..shards.manifest import digest
@@ -46,4 +47,6 @@ class RemoteFacts:
         return all(map_ahead(is_same, chosen, SHARDS_PROBED_AGAIN, SHARDS_PROBED_AGAIN))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": VERSION, "answers": dict(sorted(self._answers.items()))} if self._answers else {}
+        """Return the answers to store. One that lists addresses with secrets is left out, and is asked for again."""
+        answers = {key: answer for key, answer in sorted(self._answers.items()) if redact(answer) == answer}
+        return {"version": VERSION, "answers": answers} if answers else {}

@@ -1,0 +1,86 @@
+"""Removes passwords and tokens from addresses, and makes control characters harmless.
+
+The secrets of an address are its user name and password, and its query string, where signed URLs keep their tokens.
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TextIO, TypeVar, cast
+
+Value = TypeVar("Value")
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+#: The second alternative matches a password with an unescaped "/" or "?", which a port number is not mistaken for.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^\s/?]*@|[^\s/?:\[]*:(?!\d*(?:[/?\s]|$))\S*@)")
+#: Outside HTTP, a "?" with no "=" after it is a glob. Punctuation at the end belongs to the surrounding sentence.
+_QUERY = re.compile(
+    r"""(https?://[^\s?]*|://[^\s?]*(?=\?\S*=))\?\S+?(?=[:,.;)\]}'"]*(?:\s|$)|,\w+://)""", re.IGNORECASE
+)
+_ADDRESS = re.compile(r"[\w+.:-]+://")
+
+
+def _map_strings(value: Any, function: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_strings(item, function) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, function) for item in value]
+    if isinstance(value, tuple):
+        return tuple(_map_strings(item, function) for item in value)
+    return function(value) if isinstance(value, str) and "://" in value else value
+
+
+def _redact_text(text: str) -> str:
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+
+
+def _redact_address(text: str) -> str:
+    if not _ADDRESS.match(text):
+        return text
+    # The whole string is one address, so a space in it does not end a password or a query.
+    return _redact_text(text.replace(" ", "\0")).replace("\0", " ")
+
+
+def redact(value: Value) -> Value:
+    """Remove the secrets of every address in a text, or in the texts of nested dicts and lists. Keys are kept."""
+    return cast(Value, _map_strings(value, _redact_text))
+
+
+def redact_settings(settings: Value) -> Value:
+    """Remove the secrets from each value that is an address. Other text, such as a prompt template, is kept."""
+    return cast(Value, _map_strings(settings, _redact_address))
+
+
+def restore_secrets(sections: dict[str, Any], recipe_file: Path) -> dict[str, Any]:
+    """Return a stored recipe's sections with the secrets that the run's recipe.yaml has for the same addresses."""
+    if "://" not in repr(sections):
+        return sections
+    import yaml
+
+    def restore(value: Any, original: Any) -> Any:
+        if isinstance(value, dict) and isinstance(original, dict):
+            return {key: restore(item, original.get(key)) for key, item in value.items()}
+        if isinstance(value, list) and isinstance(original, list) and len(value) == len(original):
+            return list(map(restore, value, original))
+        is_same = isinstance(original, str) and redact_settings(original) == redact_settings(value)
+        return original if is_same else value
+
+    try:
+        return restore(sections, yaml.safe_load(recipe_file.read_bytes()))
+    except (OSError, yaml.YAMLError, RecursionError):  # The run is gone or is another user's, so use no secrets.
+        return sections
+
+
+def harmless(text: str) -> str:
+    """Spell out control characters other than line breaks and tabs, since a terminal would obey escape codes."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def safe_text(text: str) -> str:
+    """Return a message as it may be shown or logged: without secrets, and with control characters spelled out."""
+    return harmless(redact(text))
+
+
+def safe_print(*values: object, sep: str = " ", file: TextIO | None = None, flush: bool = False) -> None:
+    """Print a message that may hold names, paths or addresses from a recipe or a run folder."""
+    print(safe_text(sep.join(map(str, values))), file=file, flush=flush)
