@@ -1,0 +1,3 @@
+recipes: small.yaml
+rungs: [plain, ncp]
+seeds: [1]
