@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .errors import InputError
+from .redaction import redact
 
 
 @contextmanager
@@ -31,10 +32,16 @@ def sync(path: Path) -> None:
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """The file has its old content or its new one, whenever the process dies."""
+    """Replace a file atomically: it has its old content or its new one, whenever the process dies.
+
+    Only its owner can read a recipe or a job script that holds a password or a token.
+    """
+    is_private = path.suffix in (".yaml", ".sbatch") and isinstance(content, str) and redact(content) != content
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
+            partial.unlink(missing_ok=True)
+            partial.touch(0o600 if is_private else 0o666)
             partial.write_bytes(content.encode() if isinstance(content, str) else content)
             sync(partial)
             partial.replace(path)

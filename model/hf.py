@@ -6,9 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from ..data.tokenize.tokenizer import GENERATION_FILE
 from ..settings import require
 from .inference.cache import Cache, refuse_uncacheable
 from .network import LanguageModel
@@ -135,7 +143,7 @@ class NCPForCausalLM(PreTrainedModel, GenerationMixin):
                 f"{name}{revision}", trusted, **{key: options[key] for key in HUB_OPTIONS if key in options}
             )
         stored = ModelFolder(path / (options.get("subfolder") or ""), trusted)
-        config = config or AutoConfig.from_pretrained(stored.path)
+        config = config or AutoConfig.from_pretrained(stored.path, trust_remote_code=False)
         stored.config = format_of(config.to_dict()).read_config(config.to_dict())
 
         devices = set(device_map.values()) if isinstance(device_map, dict) else {device_map or "cpu"}
@@ -144,9 +152,12 @@ class NCPForCausalLM(PreTrainedModel, GenerationMixin):
             device = "cuda" if torch.cuda.is_available() else "cpu"
         dtype = options.get("dtype") or options.get("torch_dtype") or "auto"
         if dtype == "auto":
-            dtype = stored.rows("embed.weight", (stored.config.vocab, stored.config.width), 0, 1).dtype
+            dtype = stored.widest_dtype
         config.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        return cls(config, build_model(stored, device, config.dtype)).eval()
+        model = cls(config, build_model(stored, device, config.dtype)).eval()
+        if options.get("generation_config") or (stored.path / GENERATION_FILE).exists():
+            model.generation_config = options.get("generation_config") or GenerationConfig.from_pretrained(stored.path)
+        return model
 
     def save_pretrained(self, folder: str | Path, **_: Any) -> None:  # type: ignore[override]
         """Writes an export, without the tokenizer."""
@@ -156,6 +167,7 @@ class NCPForCausalLM(PreTrainedModel, GenerationMixin):
         weights: Any = SimpleNamespace(rows=lambda name, _, start, stop: state[name][start:stop])
         ids = self.generation_config.to_dict()
         write_folder(folder, self.network.config, weights, self.config.max_position_embeddings, ids)
+        self.generation_config.to_json_file(folder / GENERATION_FILE)
 
 
 class ReleasedForCausalLM(NCPForCausalLM):

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from ...redaction import safe_print
 from .model_arguments import ModelName, Precision, TokenizerName, TrustCode
 
 READERS = {
@@ -28,6 +29,6 @@ def export(
 
     done = export_model(model, out, precision, tokenizer, trust_code=trust_code)
     kind = READERS.get(done.model_type, f"transformers' own format for {done.model_type}")
-    print(f"Wrote {out}: {done.bytes / 1e6:,.1f} MB of {done.dtype} in {kind}.")
+    safe_print(f"Wrote {out}: {done.bytes / 1e6:,.1f} MB of {done.dtype} in {kind}.")
     if not done.has_tokenizer:
         print("It has no tokenizer, because the model records none; --tokenizer adds one.")

@@ -9,20 +9,26 @@ from ...errors import InputError
 from ...settings import require
 from ..storage.base import BASE_FOLDER, weights_digest
 from ..storage.checkpoint import MANIFEST, Checkpoint, checkpoints_in, run_of
-from ..storage.loading import StoredModel, open_model
+from ..storage.loading import StoredModel, open_model, open_newest
 from .config import DraftConfig
 from .network import PREFIX, Drafter
+
+
+def _held_checkpoint(path: Path) -> Checkpoint:
+    require((path / MANIFEST).is_file(), f"there is no run or checkpoint of a drafter at {path}")
+    stored = Checkpoint(path)
+    stored.hold()
+    return stored
 
 
 def open_drafter(name: str | Path) -> tuple[Checkpoint, DraftConfig]:
     """A drafter's checkpoint, or the newest of its run."""
     path = Path(name).expanduser()
-    if saved := checkpoints_in(path / "checkpoints"):
-        path = saved[max(saved)]
-    require((path / MANIFEST).is_file(), f"there is no run or checkpoint of a drafter at {path}")
-    stored = Checkpoint(path)
+    stored = open_newest(path, _held_checkpoint) if checkpoints_in(path / "checkpoints") else _held_checkpoint(path)
     values = stored.manifest.recipe.get("draft", {})
-    require(values.get("layers"), f"{path} holds a language model, not a drafter; the recipe draft-small trains one")
+    require(
+        values.get("layers"), f"{stored.path} holds a language model, not a drafter; the recipe draft-small trains one"
+    )
     if unknown := sorted(values.keys() - {field.name for field in fields(DraftConfig)}):
         raise InputError(f"the drafter has options that this release does not implement: {', '.join(unknown)}")
     return stored, DraftConfig(**values)

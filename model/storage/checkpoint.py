@@ -5,13 +5,20 @@ Nothing in it is pickled, so opening one runs no code from it. `train/checkpoint
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from ...data.config import DataConfig, moved_with
+from ...data.tokenize.tokenizer import Tokenizer
+from ...data.tokenize.tokenizer_files import load_tokenizer
 from ...errors import InputError
+from ...redaction import restore_secrets
 from ..config import ModelConfig
 from .manifest import FORMAT_VERSION, Manifest, manifest_digest
 
@@ -48,7 +55,7 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
 
 def describe_file(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
-        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        return {"bytes": os.fstat(file.fileno()).st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
 def run_of(checkpoint: Path) -> Path:
@@ -71,7 +78,7 @@ class Checkpoint:
         self.path = path
         try:
             values = json.loads((path / MANIFEST).read_bytes())
-        except (FileNotFoundError, NotADirectoryError, ValueError) as error:
+        except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError) as error:
             raise Damaged(f"{path / MANIFEST} is missing or unreadable: {error}") from None
         if not isinstance(values, dict) or values.get("sha256") != manifest_digest(values):
             raise Damaged(f"{path / MANIFEST} does not match its checksum")
@@ -81,17 +88,61 @@ class Checkpoint:
                 "upgrade ncp-pretrain"
             )
         self.manifest = manifest = Manifest.from_dict(values)
+        if any(Path(name).name != name for name in manifest.files):
+            raise Damaged(f"{path / MANIFEST} lists files outside its folder")
         self.step, self.config = manifest.step, ModelConfig.from_dict(manifest.recipe["model"]).without_added_losses()
         #: Its file or its name on the Hub. `tokenizer_of` reads it.
         self.tokenizer = str(path / TOKENIZER) if TOKENIZER in manifest.files else manifest.tokenizer
         self._open: dict[str, Any] = {}
+        self._held: dict[str, memoryview] = {}
+
+    def hold(self) -> None:
+        """Map the model's files into memory, so that they stay readable if the run prunes this checkpoint.
+
+        A mapping reads nothing and keeps no file descriptor. Files that are missing or damaged are left to `verify`.
+        """
+        import torch
+        from safetensors import SafetensorError, safe_open
+
+        for name in self.files(with_optimizer=False):
+            with suppress(OSError, RuntimeError, SafetensorError):
+                path = self.path / name
+                content = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8, device="cpu")
+                self._held[name] = content.numpy().data
+                if name.startswith(WEIGHTS):
+                    self._open[name] = safe_open(path, "pt")
+        if self.is_removed:
+            raise Damaged(f"{self.path} was removed while it was being opened")
+
+    @property
+    def is_removed(self) -> bool:
+        """Return True once the checkpoint is gone. Pruning renames the folder first, so all its files go at once."""
+        return not (self.path / MANIFEST).exists()
+
+    def load_tokenizer(self) -> Tokenizer:
+        """Load the tokenizer that the checkpoint records, from the held files if the checkpoint has been pruned."""
+        name = str(self.tokenizer)
+        if TOKENIZER not in self._held:
+            return load_tokenizer(name)
+        try:
+            tokenizer = load_tokenizer(name)
+            if not self.is_removed:  # otherwise it may have missed its side files
+                return tokenizer
+        except InputError:
+            if not self.is_removed:
+                raise
+        with TemporaryDirectory() as folder:
+            for file in (file for file in self._held if not file.startswith(WEIGHTS)):
+                Path(folder, file).write_bytes(self._held[file])
+            return replace(load_tokenizer(folder), name=name)
 
     def locate(self, path: str) -> str:
         """Where a path of its recipe is now, if that has moved together with the run."""
         return moved_with(self.manifest.recipe["run"]["dir"], str(run_of(self.path)))(path)
 
     def data_config(self) -> DataConfig:
-        return DataConfig.from_dict(self.manifest.recipe["data"]).located(self.locate)
+        sections = restore_secrets(self.manifest.recipe, run_of(self.path) / "recipe.yaml")
+        return DataConfig.from_dict(sections["data"]).located(self.locate)
 
     @property
     def has_optimizer(self) -> bool:
@@ -107,11 +158,15 @@ class Checkpoint:
     def verify(self, names: Iterable[str]) -> None:
         for name in names:
             path, written = self.path / name, self.manifest.files[name]
-            if not path.is_file():
-                raise Damaged(f"{path} is missing")
-            if (size := path.stat().st_size) != written["bytes"]:
-                raise Damaged(f"{path} has {size} bytes, not {written['bytes']}")
-            if describe_file(path) != written:
+            try:
+                found = describe_file(path)
+            except (FileNotFoundError, IsADirectoryError):
+                if name not in self._held:
+                    raise Damaged(f"{path} is missing") from None
+                found = {"bytes": len(self._held[name]), "sha256": hashlib.sha256(self._held[name]).hexdigest()}
+            if found["bytes"] != written["bytes"]:
+                raise Damaged(f"{path} has {found['bytes']} bytes, not {written['bytes']}")
+            if found != written:
                 raise Damaged(f"{path} does not match its checksum")
 
     def rows(self, name: str, shape: Sequence[int], start: int, stop: int, kind: str = WEIGHTS) -> "Tensor":

@@ -2,10 +2,10 @@
 
 import json
 import shutil
-import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +14,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ...data.tokenize.tokenizer import Tokenizer
+from ...data.tokenize.tokenizer import GENERATION_FILE, Tokenizer
 from ...errors import InputError
 from ...files import write_files
-from ...settings import require
+from ...redaction import redact, redact_settings
 from ..config import ModelConfig
 from ..user_code import code_files
 from ..weights import Weights, parameter_shapes
@@ -25,6 +25,7 @@ from . import ncp_olmo3, ncp_pretrain
 from .card import model_card
 from .folder import CONFIG, INDEX, Format, ModelFolder, format_for
 from .loading import context_length, dtype_of, open_model, verify_weights
+from .staging import filling
 from .stored_config import MODELLING, read_json
 from .tokenizer import model_tokenizer
 
@@ -49,29 +50,30 @@ def export_model(
     shard_bytes: int = SHARD_BYTES,
     trust_code: bool = False,
 ) -> Exported:
-    """`out` must be new or empty, and is filled in one step at the end. By default each tensor keeps its type."""
+    """Write a model into `out`, which must be a new or empty folder. By default each tensor keeps its type."""
     out = Path(out).expanduser().resolve()
-    require(
-        not out.exists() or (out.is_dir() and not any(out.iterdir())),
-        f"{out} exists and is not an empty folder; an export overwrites nothing",
-    )
     dtype = dtype_of(precision) if precision else None
     stored = open_model(name, trust_code)
     loaded = model_tokenizer(stored, tokenizer) if tokenizer or stored.tokenizer else None
     ids = loaded.token_ids() if loaded else read_json(stored.path / CONFIG) if isinstance(stored, ModelFolder) else {}
-    verify_weights(stored)
-    partial = out.with_name(f".{out.name}.partial-{uuid.uuid4().hex[:8]}")
+    config, context = stored.config, context_length(stored)
     try:
-        partial.mkdir(parents=True)
-        exported = write_folder(partial, stored.config, stored, context_length(stored), ids, dtype, shard_bytes, loaded)
-        card = model_card(stored, _exported(stored.config), exported.model_type, exported.has_tokenizer)
-        (partial / "README.md").write_text(card, encoding="utf-8")
-        partial.replace(out)
+        with filling(out, last=CONFIG) as folder:
+            verify_weights(stored)
+            exported = write_folder(folder, config, stored, context, ids, dtype, shard_bytes, loaded)
+            if isinstance(stored, ModelFolder) and (stored.path / GENERATION_FILE).exists():
+                _keep_generation_settings(stored.path / GENERATION_FILE, folder / GENERATION_FILE)
+            card = model_card(stored, _exported(config), exported.model_type, exported.has_tokenizer)
+            (folder / "README.md").write_text(redact(card), encoding="utf-8")
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot write {out}: {error}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     return exported
+
+
+def _keep_generation_settings(source: Path, written: Path) -> None:
+    """Add the settings of a folder's generation config that its tokenizer does not carry, such as `num_beams`."""
+    settings = {key: value for key, value in read_json(source).items() if key != "_from_model_config"}
+    _write_json(written, settings | (read_json(written) if written.exists() else {}))
 
 
 def _exported(config: ModelConfig) -> ModelConfig:
@@ -94,7 +96,8 @@ def write_folder(
     layout = format_for(config, tokenizer)
     write_files(folder, code_files(config) | (tokenizer.files() if tokenizer else {}))
     sizes = _write_shards(folder, _tensors(layout, config, weights, dtype), shard_bytes)
-    kind = str(sizes.most_common(1)[0][0]).removeprefix("torch.")
+    # transformers converts every tensor to the config's type, so that type must hold them all without rounding.
+    kind = str(reduce(torch.promote_types, sizes)).removeprefix("torch.")
     # Left out, these would be given the ids of another tokenizer by transformers.
     ids = {key: token_ids.get(key) for key in TOKEN_IDS}
     common = ids | {"dtype": kind}
@@ -150,4 +153,4 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byt
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    path.write_text(json.dumps(redact_settings(content), indent=2) + "\n", encoding="utf-8")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ..config import Llama3RopeConfig, ModelConfig, YarnConfig
 from . import ncp_olmo3
@@ -34,6 +34,8 @@ LLAMA3_KEYS = {
     "low_freq_factor": "slow_turns",
     "high_freq_factor": "fast_turns",
 }
+#: Without concepts and routes, which `fits` requires, these change nothing.
+CONCEPT_FIELDS = ("grafted", "merge", "chunk", "segments", "codes", "yarn.concept_length")
 PRE_NORM_NAMES = {
     "post_attention_layernorm": "input_layernorm",
     "post_feedforward_layernorm": "post_attention_layernorm",
@@ -48,6 +50,17 @@ class Family:
     block: dict[str, Any]
     #: What transformers assumes where a config is silent.
     defaults: dict[str, Any]
+
+    FIELDS: ClassVar[frozenset[str]] = frozenset(
+        {
+            *SIZES.values(),
+            *("kv_heads", "head_dim", "tie_embeddings", "norm_eps", "rope_base", "pre_norm", "qk_norm", "qkv_bias"),
+            *("window", "full_attention_every", "last_layer_full", "encoder_layers", "concept_layers", "routes"),
+            *("yarn", *(f"yarn.{field}" for field in YARN_KEYS.values())),
+            *("llama3_rope", *(f"llama3_rope.{field}" for field in LLAMA3_KEYS.values())),
+            *CONCEPT_FIELDS,
+        }
+    )
 
     @property
     def has_windows(self) -> bool:
@@ -92,7 +105,8 @@ class Family:
             "rope_parameters": {FULL: rope, WINDOWED: base} if self.has_rope_by_layer else rope,
             # The same again, as transformers 4 reads it.
             "rope_theta": config.rope_base,
-            "rope_scaling": scaling,
+            # With transformers 4, vLLM refuses rope parameters by layer type unless this key overrides them.
+            "rope_scaling": scaling or ({"rope_type": "default"} if self.has_rope_by_layer else None),
         }
         if self.has_windows:
             written["sliding_window"] = (config.window or context) + 1  # theirs counts the token itself

@@ -1,6 +1,7 @@
 """Model folders: a config.json beside safetensors files, possibly several with an index."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,16 +11,17 @@ from torch import Tensor
 
 from ...data.tokenize.tokenizer import Tokenizer
 from ...errors import InputError
+from ...settings import require
 from ..config import ModelConfig
 from ..user_code import trust
 from ..weights import parameter_shapes
 from . import ncp_olmo3, ncp_pretrain
 from .families import FAMILIES
-from .stored_config import check_switches, read_json, refuse
+from .stored_config import INERT_FIELDS, check_switches, fields_in_use, read_json, refuse
 
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+ADAPTER = "adapter_config.json"
 PREFIX, EMBEDDING, HEAD = "model.", "embed_tokens.weight", "lm_head.weight"
-COMPARED_ROWS = 1024
 
 
 class Format(Protocol):
@@ -27,6 +29,10 @@ class Format(Protocol):
 
     @property
     def MODEL_TYPE(self) -> str: ...
+
+    @property
+    def FIELDS(self) -> frozenset[str]:
+        """The fields of `ModelConfig` that the format expresses, or whose values `fits` checks."""
 
     def fits(self, config: ModelConfig) -> bool: ...
 
@@ -37,12 +43,12 @@ class Format(Protocol):
     def stored_tensors(self, name: str, shape: tuple[int, ...], config: ModelConfig) -> dict[str, tuple[int, ...]]: ...
 
 
-#: A model is exported in the first that fits it.
+#: A model is exported in the first that fits it, and otherwise in our own, which stores every field.
 FORMATS: tuple[Format, ...] = (ncp_olmo3, *FAMILIES, ncp_pretrain)
 
 
 def format_of(stored: Mapping[str, Any]) -> Format:
-    check_switches(stored, {"quantization_config": None})
+    check_switches(stored, dict.fromkeys(["quantization_config", "transformers_weights", "configuration_files"]))
     for each in FORMATS:
         if stored.get("model_type") == each.MODEL_TYPE:
             return each
@@ -50,19 +56,36 @@ def format_of(stored: Mapping[str, Any]) -> Format:
 
 
 def format_for(config: ModelConfig, tokenizer: Tokenizer | None) -> Format:
-    fitting = [ncp_pretrain] if config.parts else [each for each in FORMATS if each.fits(config)]
+    in_use = set(fields_in_use(config)) - INERT_FIELDS
+    fitting = [each for each in FORMATS if in_use <= each.FIELDS and each.fits(config)] or [ncp_pretrain]
     would_misread = fitting[0].MODEL_TYPE == "qwen2" and tokenizer is not None and not tokenizer.splits_as_qwen
     own = (each for each in fitting if config.export_type == each.MODEL_TYPE)
     return next(own, ncp_pretrain if would_misread else fitting[0])
 
 
 def weight_files(folder: Path) -> list[str]:
-    if not (folder / INDEX).exists():
+    """Return the files that transformers would load: it prefers a single file to an index of shards."""
+    if (folder / SINGLE).is_file() or not (folder / INDEX).exists():
         return [SINGLE]
     places = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(places, dict) or not all(str(each).endswith(".safetensors") for each in places.values()):
-        raise InputError(f"the weight_map of {folder / INDEX} must give a .safetensors file for each tensor")
+    if not isinstance(places, dict) or not all(map(_is_weight_file, places.values())):
+        raise InputError(f"the weight_map of {folder / INDEX} must give each tensor a .safetensors file in that folder")
     return sorted(set(places.values()))
+
+
+def _is_weight_file(name: Any) -> bool:
+    return (
+        str(name).endswith(".safetensors") and not Path(str(name)).is_absolute() and ".." not in Path(str(name)).parts
+    )
+
+
+def refuse_adapter(folder: Path) -> None:
+    """Refuse a folder with a peft adapter, which transformers would apply and we would not."""
+    require(
+        not (folder / ADAPTER).exists(),
+        f"{folder} holds a peft adapter ({ADAPTER}), which is not implemented. Merge it with peft's "
+        "merge_and_unload() and save the result in a new folder, or remove the adapter's files to use its base",
+    )
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -74,6 +97,7 @@ class ModelFolder:
 
     def __init__(self, path: Path, trust_code: bool = False, with_weights: bool = True) -> None:
         self.path = path
+        refuse_adapter(path)
         stored = read_json(path / CONFIG)
         layout = format_of(stored)
         self.config = layout.read_config(stored)
@@ -114,7 +138,7 @@ class ModelFolder:
         if self.config.tie_embeddings and HEAD in found:
             found.setdefault(EMBEDDING, found.pop(HEAD))
             self._places.setdefault(EMBEDDING, self._places[HEAD])
-            if not self._read(HEAD, slice(0, COMPARED_ROWS)).equal(self._read(EMBEDDING, slice(0, COMPARED_ROWS))):
+            if self._places[HEAD] != self._places[EMBEDDING] and not self._read(HEAD).equal(self._read(EMBEDDING)):
                 raise refuse("tie_word_embeddings", True, f"false, as {HEAD} in {self.path} is not the embedding")
         return found
 
@@ -132,6 +156,14 @@ class ModelFolder:
         file, key = self._places[stored]
         with safe_open(file, "pt") as tensors:
             return tensors.get_tensor(key) if rows is None else tensors.get_slice(key)[rows]
+
+    @property
+    def widest_dtype(self) -> torch.dtype:
+        """The type that holds every parameter without rounding."""
+        tensors = (part for parts in self._parts.values() for part in parts.items())
+        return reduce(
+            torch.promote_types, (self._read(name, slice(0, 1) if shape else None).dtype for name, shape in tensors)
+        )
 
     def holds(self, name: str) -> bool:
         return name in self._parts

@@ -6,7 +6,7 @@ from typing import Any
 from ...data.tokenize.tokenizer_files import HUB_FILES, is_hub_name
 from ...errors import InputError
 from ..user_code import STORED_FILES
-from .folder import CONFIG, INDEX, format_of, weight_files
+from .folder import ADAPTER, CONFIG, INDEX, SINGLE, format_of, refuse_adapter, weight_files
 from .stored_config import read_json
 
 #: No code and no pickles.
@@ -22,12 +22,15 @@ def is_hub_model(name: str) -> bool:
 
 def download_model(name: str, trust_code: bool = False, with_weights: bool = True, **options: Any) -> Path:
     """The model's folder in the Hub's cache. Without a network, that is what an earlier call left there."""
-    folder = _download(name, [CONFIG, INDEX], options)
+    folder = _download(name, [CONFIG, INDEX, ADAPTER], options)
     # A model that we cannot run is refused before its weights are fetched.
+    refuse_adapter(folder)
     stored = read_json(folder / CONFIG)
     format_of(stored).read_config(stored)
     if not with_weights:
         return folder
+    if (folder / INDEX).exists():  # a single file takes precedence over the shards, so look for one first
+        folder = _download(name, [SINGLE], options)
     return _download(name, [*FILES, *weight_files(folder), *[STORED_FILES] * trust_code], options)
 
 

@@ -1,6 +1,8 @@
 """Finds and loads whatever a user names as a model."""
 
-from functools import cache
+import os
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -14,7 +16,7 @@ from ..weights import build_empty, fill
 from .adapted import Adapted, is_adapted
 from .base import BASE_FOLDER, places_of, weights_digest
 from .checkpoint import MANIFEST, Checkpoint, checkpoints_in, run_of
-from .folder import CONFIG, ModelFolder
+from .folder import ADAPTER, CONFIG, ModelFolder
 from .hub import download_model, is_hub_model
 from .stored_config import number, read_json
 
@@ -25,20 +27,33 @@ StoredModel = ModelFolder | Checkpoint
 def open_model(name: str | Path, trust_code: bool = False) -> StoredModel:
     """Opens a model folder, a checkpoint, a run's newest checkpoint or a Hub name, without reading its weights.
 
-    Only a string can be a Hub name. The result's `path` opens the same model again without the network.
+    Only a string can be a Hub name. The result's `path` opens the same model again without the network. An opened
+    checkpoint stays readable after its run has pruned it.
     """
     if isinstance(name, str) and is_hub_model(name):
         return ModelFolder(download_model(name, trust_code), trust_code)
     path = Path(name).expanduser()
-    if (path / CONFIG).is_file():
+    if (path / CONFIG).is_file() or (path / ADAPTER).is_file():
         return ModelFolder(path, trust_code)
     if (path / MANIFEST).is_file() or (path.parent.name == "checkpoints" and path.is_dir()):
         return _open_checkpoint(path, trust_code)
-    if saved := checkpoints_in(path / "checkpoints"):
-        return _open_checkpoint(saved[max(saved)], trust_code)
+    if checkpoints_in(path / "checkpoints"):
+        return open_newest(path, partial(_open_checkpoint, trust_code=trust_code))
     if path.is_dir():
         raise InputError(f"{path} holds no model: it has no {CONFIG}, {MANIFEST} or checkpoints")
     raise InputError(f"there is no model folder, checkpoint or run at {path}")
+
+
+def open_newest(run: Path, opener: Callable[[Path], Checkpoint]) -> Checkpoint:
+    """Open a run's newest checkpoint. If the running job prunes it meanwhile, open the one that replaced it."""
+    while saved := checkpoints_in(run / "checkpoints"):
+        path = saved[max(saved)]
+        try:
+            return opener(path)
+        except InputError:
+            if os.path.lexists(path):
+                raise
+    raise InputError(f"{run} has no checkpoints")
 
 
 @cache
@@ -57,7 +72,9 @@ def _open_checkpoint(path: Path, trust_code: bool) -> Checkpoint:
         raise InputError(f"{path} holds a drafter, not a model: it is used by ncp generate ITS_TARGET --draft {path}")
     if trust_code:
         trust(stored.config, path)
-    return Adapted(path, open_base) if is_adapted(stored) else stored
+    stored = Adapted(path, open_base) if is_adapted(stored) else stored
+    stored.hold()
+    return stored
 
 
 def open_base(stored: Checkpoint, instead: str | Path | None = None) -> StoredModel:

@@ -25,6 +25,13 @@ SIZES = {
     "window_attn_skip_freq": "full_attention_every",
 }
 
+FIELDS = frozenset(
+    {
+        *SIZES.values(),
+        *("window", "last_layer_full", "rope_base", "norm_eps", "qk_norm", "merge", "routes", "kv_heads", "head_dim"),
+    }
+)
+
 #: Switches of the architecture, with the one value of each that we implement.
 SWITCHES: dict[str, Any] = {
     "conceptlm_backbone": "olmo3",
@@ -154,12 +161,10 @@ def read_config(stored: Mapping[str, Any]) -> ModelConfig:
 def fits(config: ModelConfig) -> bool:
     """Whether the authors' runtime computes this architecture. It takes `softmax` and then merges raw logits."""
     theirs = replace(config, last_layer_full=False)
-    others = config.pre_norm, config.qkv_bias, config.tie_embeddings, config.grafted, config.llama3_rope, config.yarn
     return (
         config.routes_across
         and config.merge == "raw_logits"
         and config.encoder_layers > 1  # or the concept stack has no encoder layer to read
-        and not any(others)
         and config.qk_norm != "none"
         and config.key_width == config.query_width == config.width
         and all(config.windows(stack) == theirs.windows(stack) for stack in ("encoder", "concepts", "decoder"))

@@ -1,7 +1,8 @@
 """Reading a config.json, with errors that name the key at fault."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,28 @@ from ...errors import InputError
 
 #: The module that an export of our own types carries for transformers.
 MODELLING = "modeling_ncp"
+#: These fields of `ModelConfig` do not change what a trained model computes, so every format may leave them out.
+INERT_FIELDS = frozenset({"init_std", "mtp", "export_type"})
 
 
 def auto_map(config_class: str, model_class: str) -> dict[str, str]:
     return {"AutoConfig": f"{MODELLING}.{config_class}", "AutoModelForCausalLM": f"{MODELLING}.{model_class}"}
 
 
+def fields_in_use(config: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted name of each field of a `ModelConfig` that differs from its default."""
+    for field in fields(config):
+        value = getattr(config, field.name)
+        if value != (field.default if field.default_factory is MISSING else field.default_factory()):
+            yield prefix + field.name
+        if is_dataclass(value):
+            yield from fields_in_use(value, f"{prefix}{field.name}.")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object")
