@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...redaction import redact
 from ...settings import require
 from ...train.dotted_keys import described
 from .records import COSTS, LOSS, Group, Run, choose, differences, require_comparable
@@ -53,7 +54,7 @@ def gap_over_seeds(losses: dict[int, float], baseline: dict[int, float]) -> Resu
 
 
 def _final_losses(group: Group) -> dict[int, float]:
-    return {run.seed: run.validations[-1][LOSS] for run in group.finished}
+    return {run.seed: float(run.values(LOSS)[-1]) for run in group.finished}
 
 
 def _judge_run(run: Run, group: Group, baselines: list[Run]) -> Result:
@@ -106,7 +107,7 @@ def _notes_on_cost(group: Group, baselines: list[Run]) -> list[str]:
 def _against_baseline(groups: Sequence[Group], wanted: str | None) -> Result:
     name = choose([group.name for group in groups], wanted)
     baseline = next(group for group in groups if group.name == name)
-    baselines = baseline.finished or [run for run in baseline.runs if run.validations and run.state != "diverged"]
+    baselines = baseline.finished or [run for run in baseline.runs if len(run.values(LOSS)) and run.state != "diverged"]
     require(baselines, f"the baseline, {name}, has no finite held-out loss so far")
     result: Result = {"baseline": name, "groups": [], "runs": [], "notes": []}
     for group in groups:
@@ -127,7 +128,7 @@ def _isoflop(groups: Sequence[Group], wanted: str | None) -> Result:
     for group in groups:
         for run in group.finished:
             family, budget = str(group.entry.family), float(group.entry.budget or 0)
-            points[family][budget].append((run.about["parameters"], run.validations[-1][LOSS]))
+            points[family][budget].append((run.about["parameters"], float(run.values(LOSS)[-1])))
             first_runs.setdefault(family, run)
     require(points, "no run of the IsoFLOP grid has finished")
     name = choose(list(points), wanted)
@@ -183,4 +184,4 @@ def compare(groups: Sequence[Group], baseline: str | None = None) -> Result:
         if names := [run.name for run in runs if run.state == state]:
             result["notes"].append(f"Left out of final losses as {state}: {', '.join(names)}.")
     result["notes"] += change_notes(runs)
-    return {"version": FORMAT_VERSION, **result}
+    return redact({"version": FORMAT_VERSION, **result})

@@ -12,8 +12,9 @@ import numpy as np
 from ...extras import needed
 from ..table import printable
 from .compare import Result
-from .records import COSTS, LOSS, Group, Run
-from .tables import latest_mean
+from .local_paths import without_folders
+from .metrics import is_plotted_loss
+from .records import COSTS, LOSS, Group, Run, keys_of
 
 Figure = Any
 #: Marks the files written here, which alone may be written over.
@@ -57,7 +58,7 @@ def _panels(count: int, columns: int, height: float) -> tuple[Figure, list[Any]]
 
 
 def _label(name: str) -> str:
-    text = printable(name)
+    text = without_folders(printable(name))
     return text if len(text) <= 40 else f"{text[:18]}...{text[-19:]}"
 
 
@@ -123,18 +124,13 @@ def _curves(groups: Sequence[Group], titles: dict[str, str], marker: str | None 
     return figure
 
 
-def _keys(groups: Sequence[Group], prefix: str) -> list[str]:
-    rows = (row for group in groups for run in group.runs for row in run.rows)
-    return list(dict.fromkeys(key for row in rows for key in row if key.startswith(prefix)))
-
-
 def training(groups: Sequence[Group]) -> Figure | None:
-    terms = [key for key in _keys(groups, "loss/") if key not in ("loss/z", "loss/total")]
+    terms = filter(is_plotted_loss, keys_of(groups, "loss/"))
     return _curves(groups, {key: key for key in (*terms, "grad_norm", "lr", "tokens_per_s")})
 
 
 def by_key(groups: Sequence[Group], prefix: str) -> Figure | None:
-    return _curves(groups, {key: key.removeprefix(prefix) for key in _keys(groups, prefix)[:MOST_PANELS]}, ".")
+    return _curves(groups, {key: key.removeprefix(prefix) for key in keys_of(groups, prefix)[:MOST_PANELS]}, ".")
 
 
 def ladder(result: Result) -> Figure | None:
@@ -216,13 +212,15 @@ def probes(groups: Sequence[Group]) -> Figure | None:
 
 def attention(groups: Sequence[Group]) -> Figure | None:
     prefix = "attention/max_logit/"
-    layers = {index: list(found) for index, group in enumerate(groups) if (found := latest_mean(group, prefix))}
+    layers = {
+        index: keys for index, group in enumerate(groups) if (keys := (group.finished or group.runs)[0].keys(prefix))
+    }
     if not layers:
         return None
     figure, (by_time, by_layer) = _panels(2, 2, 3.2)
     lines = {}
     for index, names in layers.items():
-        curves = np.array([_curve(groups[index], prefix + name) for name in names])
+        curves = np.array([_curve(groups[index], name) for name in names])
         marker = "." if curves.shape[2] == 1 else None
         lines[groups[index].name] = by_time.plot(curves[0, 0], curves[:, 1].max(0), marker=marker, **_look(index))[0]
         by_layer.plot(np.arange(1, len(names) + 1), curves[:, 1, -1], marker="o", markersize=4, **_look(index))

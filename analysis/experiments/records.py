@@ -1,7 +1,6 @@
 """What finished and running runs have recorded, grouped so that each group differs in its seed alone."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,18 +16,18 @@ from ...data.tokenize.tokenizer_files import load_tokenizer
 from ...errors import InputError
 from ...model.storage.checkpoint import Checkpoint, checkpoints_in
 from ...model.storage.manifest import History
+from ...redaction import redact
 from ...settings import require, suggestion
 from ...train.dotted_keys import differences as changed_values
 from ...train.dotted_keys import flat, is_code_file
 from ...train.folder import RunFolder
-from ...train.history import first_format_history
 from ...train.recipe import TrainRecipe
+from .metrics import MEASUREMENTS, Columns, read_measurements, read_training
 from .sweep_index import SPEEDRUN_STAGES, Entry, read_index
 
 LOSS = "val/ntp"
 #: What a run spends, and how each is named for people.
 COSTS = {"token": "tokens", "flop": "FLOPs", "time": "training seconds"}
-_FIELDS = {"token": "tokens", "flop": "flops", "time": "seconds"}
 _NAMING = ("run.name", "run.dir", "run.seed")
 #: These may change a run's speed, but not what it computes.
 _INCIDENTAL = (
@@ -47,6 +46,9 @@ def _read_sections(folder: RunFolder) -> dict[str, Any]:
     try:
         stored = yaml.safe_load(folder.recipe.read_bytes())
     except (OSError, yaml.YAMLError) as error:
+        # A recipe that holds a secret is private. A checkpoint has the same settings without the secret.
+        if isinstance(error, PermissionError) and (saved := checkpoints_in(folder.checkpoints)):
+            return Checkpoint(saved[max(saved)]).manifest.recipe
         raise InputError(f"cannot read {folder.recipe}: {error}") from None
     require(isinstance(stored, dict) and "data" in stored, f"{folder.recipe} is not a recipe")
     return stored
@@ -66,12 +68,10 @@ def essentials(recipe: dict[str, Any]) -> dict[str, Any]:
 
 
 def shown(key: str, value: Any) -> Any:
-    """Reports get passed on, while set-up lines and addresses can hold secrets."""
+    """Return a setting as it may be passed on: shell text and addresses can hold secrets."""
     if isinstance(value, list):
         return [shown(key, each) for each in value]
-    if not isinstance(value, str):
-        return value
-    return "(not shown)" if key in _SHELL_TEXT else re.sub(r"(://)(?:[^/]*@)?([^?]*).*", r"\1\2", value)
+    return "(not shown)" if key in _SHELL_TEXT and isinstance(value, str) else redact(value)
 
 
 class Run:
@@ -79,27 +79,47 @@ class Run:
         folder = RunFolder(path)
         self.path, self.entry, self.about = path, entry, folder.about()
         require("held_out" in self.about, f"{path} is neither a sweep's folder nor that of a run that has started")
-        self.recipe, self.rows = read_recipe(folder), folder.rows()
-        self.name, self.seed = str(self.recipe["run.name"]), self.recipe["run.seed"]
+        self.recipe = read_recipe(folder)
+        self._measurements, self.last_row, self._row_count = read_measurements(folder.metrics)
+        self.name, self.seed = redact(str(self.recipe["run.name"])), self.recipe["run.seed"]
         if history := self.about.get("history"):
             self.history = History.read(**history)
         else:
+            from ...train.history import first_format_history  # Imported here, because PyTorch takes over 300 MB.
+
             self.history = first_format_history(_read_sections(folder), path, self.about["flops_per_token"])
-        self.validations = [row for row in self.rows if LOSS in row]
+
+    @cached_property
+    def _training(self) -> Columns:
+        return read_training(RunFolder(self.path).metrics, self._row_count)
+
+    def _columns(self, key: str) -> Columns:
+        return self._measurements if key.startswith(MEASUREMENTS) else self._training
+
+    def keys(self, prefix: str) -> list[str]:
+        return self._columns(prefix).keys(prefix)
 
     def values(self, key: str) -> np.ndarray:
-        """From the rows that have the key; NaN where it was not finite."""
-        return np.array([row[key] for row in self.rows if key in row], dtype=float)
+        """Return the key's values in order, with NaN where one was not finite."""
+        return self._columns(key).values(key)
 
-    def flops_per_token(self, row: dict[str, Any] | None = None) -> float:
-        """Up to this row, or to the last. Under document masks it depends on the text."""
-        return (row or next(reversed(self.rows), {})).get("flops_per_token", self.about["flops_per_token"])
+    def steps(self, key: str) -> np.ndarray:
+        return self._columns(key).progress("step", key).astype(int)
+
+    def flops_per_token(self) -> float:
+        """Return the mean up to the last row. Under document masks it depends on the text."""
+        return self.last_row.get("flops_per_token", self.about["flops_per_token"])
 
     def spent(self, cost: str, key: str = LOSS) -> np.ndarray:
-        """All that its weights had cost at each row that has the key, with what they inherited."""
-        rows = (row for row in self.rows if key in row)
-        costs = (self.history.inherited.plus(row["tokens"], self.flops_per_token(row), row["seconds"]) for row in rows)
-        return np.array([getattr(each, _FIELDS[cost]) for each in costs], dtype=float)
+        """Return all that the weights had cost at each of the key's values, with what they inherited."""
+        columns, inherited = self._columns(key), self.history.inherited
+        if cost == "time":
+            return inherited.seconds + columns.progress("seconds", key)
+        tokens = columns.progress("tokens", key)
+        if cost == "token":
+            return inherited.tokens + tokens
+        flops_per_token = np.nan_to_num(columns.progress("flops_per_token", key), nan=self.about["flops_per_token"])
+        return inherited.flops + tokens * flops_per_token
 
     def unlike(self, other: "Run", cost: str) -> str | None:
         """Why this cost does not compare between the two."""
@@ -112,22 +132,25 @@ class Run:
         return None
 
     def latest(self, prefix: str) -> dict[str, float]:
-        """The keys under this prefix, without it, in the last row that has any."""
-        having = (row for row in reversed(self.rows) if any(key.startswith(prefix) for key in row))
-        row: dict[str, Any] = next(having, {})
-        found = {key.removeprefix(prefix): value for key, value in row.items() if key.startswith(prefix)}
-        return {key: math.nan if value is None else value for key, value in found.items()}
+        """Return the last value of each key under this prefix, by the rest of its name."""
+        return {key.removeprefix(prefix): float(self.values(key)[-1]) for key in self.keys(prefix)}
+
+    @cached_property
+    def state(self) -> str:
+        losses = self.values(LOSS)
+        if self.about.get("failure") or (len(losses) and not math.isfinite(losses[-1])):
+            return "diverged"
+        # A drafter, or a run that holds nothing out, has no held-out next-token loss to wait for.
+        step = self.steps(LOSS)[-1] if len(losses) else 0 if self.has_held_out_loss else self.last_row.get("step", 0)
+        return "finished" if step >= self.recipe["train.steps"] else "unfinished"
 
     @property
-    def state(self) -> str:
-        if self.about.get("failure") or (self.validations and self.validations[-1][LOSS] is None):
-            return "diverged"
-        is_over = self.validations and self.validations[-1]["step"] >= self.recipe["train.steps"]
-        return "finished" if is_over else "unfinished"
+    def has_held_out_loss(self) -> bool:
+        return bool(self.recipe["data.held_out.windows"]) and self.recipe["draft.layers"] is None
 
     @property
     def final_loss(self) -> float | None:
-        return self.validations[-1][LOSS] if self.state == "finished" else None
+        return float(losses[-1]) if self.state == "finished" and len(losses := self.values(LOSS)) else None
 
     @cached_property
     def tokenizer(self) -> str | None:
@@ -147,6 +170,11 @@ class Group:
     @property
     def finished(self) -> list[Run]:
         return [run for run in self.runs if run.state == "finished"]
+
+
+def keys_of(groups: Sequence[Group], prefix: str) -> list[str]:
+    """Return the keys under this prefix that any of the runs has logged."""
+    return list(dict.fromkeys(key for group in groups for run in group.runs for key in run.keys(prefix)))
 
 
 def _runs_in(path: Path) -> list[Run]:
@@ -221,6 +249,7 @@ def require_comparable(runs: Sequence[Run]) -> None:
     by_content: dict[str | bytes, Run] = {}
     for run in runs:
         require(run.recipe["data.held_out.windows"], f"{run.path} has no held-out loss: data.held_out.windows is 0")
+        require(run.has_held_out_loss, f"{run.path} is a drafter, which has no held-out next-token loss")
         if run.tokenizer is not None:
             file = Path(run.tokenizer)
             by_content.setdefault(file.read_bytes() if file.is_file() else run.tokenizer, run)
@@ -238,6 +267,24 @@ def require_comparable(runs: Sequence[Run]) -> None:
             f"{runs[0].path} and {run.path} were measured on different held-out windows, so their losses do not "
             "compare; runs need the same data.held_out, data.seq_len and held-out shards",
         )
+
+
+def comparable_sets(groups: Sequence[Group]) -> list[list[Group]]:
+    """Split the groups into sets whose held-out losses compare, in the order given."""
+
+    def compares(one: Group, other: Group) -> bool:
+        try:
+            require_comparable([*one.runs, *other.runs])
+        except InputError:
+            return False
+        return True
+
+    sets: list[list[Group]] = []
+    for group in groups:
+        if (found := next((each for each in sets if compares(each[0], group)), None)) is None:
+            sets.append(found := [])
+        found.append(group)
+    return sets
 
 
 def differences(base: Run, runs: Sequence[Run]) -> dict[str, dict[str, Any]]:

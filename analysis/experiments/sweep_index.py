@@ -1,15 +1,20 @@
 """A sweep's folder: a run folder for each entry, and sweep.json, which says what each run stands for."""
 
 import json
+import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ...errors import InputError
 from ...files import write_whole
+from ...locking import FolderLock, Taken
+from ...redaction import redact
 from ...settings import require
 
 FORMAT_VERSION = 1
 INDEX = "sweep.json"
+#: How long a writer of the index waits for the others, each of which needs milliseconds.
+LOCK_WAIT_SECONDS = 120
 #: In a speedrun's folder: its sweeps.
 SPEEDRUN_STAGES = "rates", "main"
 
@@ -48,16 +53,31 @@ def read_index(folder: Path) -> list[Entry]:
     try:
         index = json.loads(path.read_bytes())
         require(index["version"] <= FORMAT_VERSION, f"{path} has format {index['version']}, newer than this release")
-        return [Entry(**entry) for entry in index["runs"]]
+        return [Entry(**redact(entry)) for entry in index["runs"]]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not the index of a sweep: {error!r}") from None
 
 
+def _acquire(lock: FolderLock) -> None:
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    while True:
+        try:
+            return lock.acquire()
+        except Taken:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
 def add_to_index(folder: Path, entries: list[Entry]) -> None:
-    """Earlier entries stay, so that a sweep can be run in parts."""
-    merged = {entry.folder: asdict(entry) for entry in [*read_index(folder), *entries]}
+    """Add entries to the index. Earlier ones stay, so that a sweep can be run in parts, even at the same time."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        write_whole(folder / INDEX, json.dumps({"version": FORMAT_VERSION, "runs": list(merged.values())}, indent=1))
     except OSError as error:
         raise InputError(f"cannot write the sweep's folder: {error}") from None
+    _acquire(lock := FolderLock(folder, "sweep"))
+    try:
+        merged = {entry.folder: redact(asdict(entry)) for entry in [*read_index(folder), *entries]}
+        write_whole(folder / INDEX, json.dumps({"version": FORMAT_VERSION, "runs": list(merged.values())}, indent=1))
+    finally:
+        lock.release()

@@ -1,15 +1,15 @@
 """The tables of a comparison."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-
-import numpy as np
+from statistics import fmean
 
 from ...data.dataset import short_count
 from ...train.dotted_keys import setting_text
 from ..table import NOTHING, Table, number
 from .compare import Result
-from .records import COSTS, Group
+from .records import COSTS, Group, keys_of
 from .sweep_index import RUNGS
 
 
@@ -111,41 +111,48 @@ def rungs_table(groups: Sequence[Group]) -> Table:
     return Table("The rungs", ["rung", "model"], [[rung, text] for rung, text in RUNGS.items() if rung in present])
 
 
-def latest_mean(group: Group, prefix: str) -> dict[str, float]:
-    """The last measurements under a prefix, averaged over the seeds."""
-    found = [each for run in group.finished or group.runs if (each := run.latest(prefix))]
-    return (
-        {key: float(np.mean([each[key] for each in found])) for key in found[0] if all(key in each for each in found)}
-        if found
-        else {}
-    )
+def latest_mean(group: Group, key: str) -> tuple[float, str]:
+    """Return the mean over the seeds at the last step where the most seeds have the key, and that step as text."""
+    runs, by_step = group.finished or group.runs, defaultdict(list)
+    for run in runs:
+        for step, value in dict(zip(run.steps(key).tolist(), run.values(key).tolist(), strict=True)).items():
+            by_step[step].append(value)
+    if not by_step:
+        return math.nan, NOTHING
+    step = max(by_step, key=lambda step: (len(by_step[step]), step))
+    seeds = f", in {len(by_step[step])} of {len(runs)} seeds" * (len(by_step[step]) < len(runs))
+    return fmean(by_step[step]), f"step {step:,} of {runs[0].recipe['train.steps']:,}{seeds}"
 
 
 def scores_table(groups: Sequence[Group]) -> Table:
-    scores = [latest_mean(group, "eval/") for group in groups]
-    rows = [[key, *(number(each.get(key), ".4f") for each in scores)] for key in sorted(set().union(*scores))]
-    caption = "The last scores, averaged over the seeds. @N marks those on the first N examples of each task."
-    return Table("Benchmarks", ["benchmark", *(group.name for group in groups)], rows, caption)
+    rows = []
+    for key in sorted(keys_of(groups, "eval/")):
+        scores = (latest_mean(group, key) for group in groups)
+        rows.append([key.removeprefix("eval/"), *(cell for mean, at in scores for cell in (number(mean, ".4f"), at))])
+    header = ["benchmark", *(cell for group in groups for cell in (group.name, "scored at"))]
+    caption = "The latest scores, averaged over the seeds. @N marks those on the first N examples of each task."
+    return Table("Benchmarks", header, rows, caption)
+
+
+def _probes_row(group: Group) -> list[str]:
+    def probe(name: str) -> float:
+        return latest_mean(group, f"probe/{name}")[0]
+
+    return [
+        group.name,
+        number(probe("codes_used"), ".0%"),
+        f"{number(probe('code_perplexity'), '.1f')} of {group.runs[0].recipe['model.codes']}",
+        *(number(probe(f"{name}_error"), ".3g") for name in ("forecast", "copy", "mean")),
+        *(number(probe(name), ".1%") for name in ("code_accuracy", "copy_code_accuracy")),
+        *(number(probe(name) - probe("ntp"), "+.4f") for name in ("ntp_other_concepts", "ntp_no_concepts")),
+        latest_mean(group, "probe/ntp")[1],
+    ]
 
 
 def probes_table(groups: Sequence[Group]) -> Table:
-    rows = [
-        [
-            group.name,
-            number(probe["codes_used"], ".0%"),
-            f"{number(probe['code_perplexity'], '.1f')} of {group.runs[0].recipe['model.codes']}",
-            *(number(probe[f"{name}_error"], ".3g") for name in ("forecast", "copy", "mean")),
-            *(number(probe[name], ".1%") for name in ("code_accuracy", "copy_code_accuracy")),
-            *(
-                number(probe.get(name, math.nan) - probe["ntp"], "+.4f")
-                for name in ("ntp_other_concepts", "ntp_no_concepts")
-            ),
-        ]
-        for group in groups
-        if (probe := latest_mean(group, "probe/"))
-    ]
+    rows = [_probes_row(group) for group in groups if keys_of([group], "probe/")]
     header = ["run", "codes used", "code perplexity", "forecast error", "copy error", "mean error"]
-    header += ["code accuracy", "copy accuracy", "added loss: other concepts", "added loss: none"]
+    header += ["code accuracy", "copy accuracy", "added loss: other concepts", "added loss: none", "measured at"]
     caption = (
         "A forecast is worth something if its error is below those of copying the current concept and of the mean "
         "concept. The decoder uses the concepts if its loss rises with another sequence's."

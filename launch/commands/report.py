@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from ...redaction import safe_print
 from ...settings import require
 from .compare import Baseline, Runs
 from .model_arguments import TrustCode
@@ -24,14 +25,15 @@ def report(
 
     Example: ncp report runs/plain runs/ncp --out report.html
     """
-    from ...analysis.eval.concept_spans import Query, shared_codes, spans_table
     from ...analysis.experiments.records import load_groups
     from ...analysis.experiments.report import build_report
-    from ..speedrun.plan import Plan
-    from ..speedrun.report import additions
+    from ...analysis.table import Table
+    from ..speedrun.stored import PLAN
 
     groups, table = load_groups(runs), None
-    if spans:
+    if spans:  # Only this and a speedrun import PyTorch, which takes more memory than all the rest.
+        from ...analysis.eval.concept_spans import Query, shared_codes, spans_table
+
         with_concepts = [group for group in groups if group.runs[0].recipe["model.concept_layers"]]
         require(with_concepts, "--spans needs a run with concepts")
         group = next((each for each in with_concepts if each.entry.rung == "ncp"), with_concepts[-1])
@@ -39,7 +41,13 @@ def report(
         table = table._replace(title=f"{table.title}, in {group.name}")
     path = (out or Path(runs[-1], "report.html")).expanduser()
     folder = Path(runs[0]).expanduser()
-    plan = Plan.read(folder) if len(runs) == 1 else None
-    notes, tables = additions(plan, folder, groups) if plan and plan.ended_at_hours else ([], [])
+    notes: list[str] = []
+    tables: list[Table] = []
+    if len(runs) == 1 and (folder / PLAN).exists():
+        from ..speedrun.plan import Plan
+        from ..speedrun.report import additions
+
+        if (plan := Plan.read(folder)) and plan.ended_at_hours:
+            notes, tables = additions(plan, folder, groups)
     build_report(groups, baseline, table, notes, tables).write(path, plots and plots.expanduser())
-    print(f"Wrote {path}")
+    safe_print(f"Wrote {path}")
