@@ -27,5 +27,8 @@ optim:
   lr: 3.9e-3 # 0.0047 (N / 108M)^(-1/3)
   warmup_steps: 414 # N tokens
   spike_sigmas: 6 # Ai2's guard against the spikes that repeated text causes
+checkpoint: # to branch from
+  milestone_every: 1000
+  milestone_before_decay: true
 log:
   validate_every: 250

@@ -15,5 +15,7 @@ train:
 optim:
   lr: 2.06e-3
   warmup_steps: 751
+checkpoint:
+  milestone_every: 2000
 log:
   validate_every: 500

@@ -1,18 +1,21 @@
-"""The one interface between the trainer and its data: rows in an order that depends on the seed alone."""
+"""The one interface between the trainer and its data: rows in an order set by the seed and by earlier runs."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from .config import DataConfig
-from .order import ORDER_VERSION, Interleaving, shuffled
+from .consumed import Consumed, Cursor
+from .order import ORDER_VERSION, Interleaving
 from .packing import document_spans
 from .shards.manifest import digest
 from .tokenize.tokenizer import Tokenizer
+from .unread import SourceOrder, starting_cursors
 
 #: A run keeps a whole tokenizer, or for shards made elsewhere its name on the Hub, which training never waits for.
 KeptTokenizer = Tokenizer | str | None
@@ -82,15 +85,25 @@ class DataSet(HeldOutSet, ABC):
     remote_facts: dict[str, Any]
 
     def _set_order(self, config: DataConfig, seed: int, sizes: Mapping[str, int]) -> None:
-        """`sizes` has each source's number of rows."""
-        self.seed, self.seq_len, self.source_names, self._sizes = (
-            seed,
-            config.seq_len,
-            list(sizes),
-            list(sizes.values()),
-        )
-        self._interleaving = Interleaving([config.weights.get(name, size) for name, size in sizes.items()])
+        self._order_sources(config, seed, {name: [("", size)] for name, size in sizes.items()}, Consumed())
+
+    def _order_sources(
+        self, config: DataConfig, seed: int, shards: Mapping[str, list[tuple[str, int]]], inherited: Consumed
+    ) -> None:
+        """Set the order, given the content id and the number of rows of each source's shards."""
+        self.seed, self.seq_len, self.source_names, self.inherited = seed, config.seq_len, list(shards), inherited
+        window = 0 if config.pairs else config.seq_len
+        sources = [Cursor(window, tuple(each), seed, name) for name, each in shards.items()]
+        self._sizes = [source.rows for source in sources]
+        self._interleaving = Interleaving([config.weights.get(source.name, source.rows) for source in sources])
         self._weights = ":".join(map(str, self._interleaving.weights)) if config.weights else "by size"
+        cursors = enumerate(starting_cursors(sources, inherited))
+        self._orders = [SourceOrder(cursor, self._read_elsewhere(source, cursor)) for source, cursor in cursors]
+        self._counts_at_start = self._interleaving.counts(inherited.position)
+
+    def _read_elsewhere(self, source: int, start: Cursor) -> Callable[[np.ndarray], np.ndarray] | None:
+        """Return a test for the rows of a source that an ancestor has read, or None if `start` accounts for all."""
+        return self.inherited.window_test(start)
 
     @property
     def rows(self) -> int:
@@ -100,10 +113,31 @@ class DataSet(HeldOutSet, ABC):
     def _locate(self, position: int) -> tuple[int, int]:
         """The source at this position of the order, and which of its rows."""
         source, drawn = self._interleaving.locate(position)
-        return source, shuffled(drawn, self._sizes[source], self.seed, self.source_names[source])
+        return source, self._orders[source].row(drawn - self._counts_at_start[source])
+
+    def consumed(self, position: int) -> Consumed:
+        """Return all that the run and its ancestors have read before this position."""
+        counts = zip(self._orders, self._interleaving.counts(position), self._counts_at_start, strict=True)
+        cursors = tuple(order.cursor_after(now - before) for order, now, before in counts)
+        own = Consumed(cursors, position=position, tokens=self.tokens_read(position))
+        return self.inherited.followed_by(self._with_details(own))
+
+    def _with_details(self, own: Consumed) -> Consumed:
+        """Add what only this kind of data knows to the record of the run's own cursors."""
+        return own
+
+    def tokens_read(self, position: int) -> dict[str, int]:
+        """Return each source's tokens so far, which count on from the parent's under `train.init_with=progress`."""
+        offsets = self._token_offsets
+        return {name: tokens + offsets[name] for name, tokens in self.tokens_by_source(position).items()}
+
+    @cached_property
+    def _token_offsets(self) -> dict[str, int]:
+        at_start = self.tokens_by_source(self.inherited.position)
+        return {name: self.inherited.tokens.get(name, 0) - tokens for name, tokens in at_start.items()}
 
     def identity(self) -> dict[str, str]:
-        """All that decides the order and content of the training rows, but not where the files are."""
+        """With `inherited`, all that decides the order and content of the training rows, but not their paths."""
         order = {"run.seed": str(self.seed), "data.seq_len": str(self.seq_len), "data.weights": self._weights}
         return {"version of the data order": str(ORDER_VERSION), **order, **self._content_identity()}
 

@@ -10,6 +10,9 @@ import struct
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import accumulate
+from typing import Any
+
+import numpy as np
 
 #: Raised whenever the same recipe would read other windows, so that older runs refuse to resume.
 ORDER_VERSION = 1
@@ -74,12 +77,33 @@ def shuffled(drawn: int, windows: int, seed: int, source: str) -> int:
     while True:
         left, right = divmod(index, side)
         for key in keys:
-            mixed = (right + key) * 0x9E3779B97F4A7C15 & _MASK
-            mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK
-            left, right = right, (left + (mixed >> 32)) % side
+            left, right = right, (left + _mixed(right, key)) % side
         index = left * side + right
         if index < windows:
             return index
+
+
+def shuffled_array(places: np.ndarray, windows: int, seed: int, source: str, inverse: bool = False) -> np.ndarray:
+    """Apply `shuffled` to many places of the first epoch. With `inverse`, return the places of these windows."""
+    keys = _round_keys(seed, source, 0)
+    side = math.isqrt(windows - 1) + 1
+    result, pending = places.astype(np.uint64), np.arange(len(places))
+    while len(pending):
+        left, right = np.divmod(result[pending], np.uint64(side))
+        for key in reversed(keys) if inverse else keys:
+            if inverse:
+                left, right = (right + side - _mixed(left, key) % side) % side, left
+            else:
+                left, right = right, (left + _mixed(right, key)) % side
+        result[pending] = left * side + right
+        pending = pending[result[pending] >= windows]
+    return result.astype(np.int64)
+
+
+def _mixed(half: Any, key: int) -> Any:
+    """The round function of the Feistel network, for a Python integer or an array of unsigned 64-bit integers."""
+    mixed = (half + key) * 0x9E3779B97F4A7C15 & _MASK
+    return ((mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK) >> 32
 
 
 @functools.lru_cache(maxsize=4096)

@@ -29,12 +29,13 @@ from ..model.storage.checkpoint import (
     step_name,
 )
 from ..model.storage.manifest import Manifest
-from .config import CheckpointConfig, is_due
+from .config import is_due
 from .distributed.hardware import synchronise
 from .distributed.ranks import Ranks
 from .distributed.sharding import local
 from .distributed.watchdog import WRITER_THREAD
 from .folder import RunFolder
+from .recipe import TrainRecipe
 
 PARTIAL, REMOVED = ".partial-", ".removed-"
 
@@ -79,9 +80,10 @@ def set_aside(path: Path) -> Path:
 
 
 class Checkpointer:
-    def __init__(self, folder: RunFolder, config: CheckpointConfig, ranks: Ranks, files: dict[str, bytes]) -> None:
+    def __init__(self, folder: RunFolder, recipe: TrainRecipe, ranks: Ranks, files: dict[str, bytes]) -> None:
         """`files` go into every checkpoint as they are."""
-        self.folder, self.config, self.ranks, self.files = folder, config, ranks, files
+        self.folder, self.config, self.ranks, self.files = folder, recipe.checkpoint, ranks, files
+        self.is_milestone = recipe.is_milestone
         self.group = ranks.new_host_group()  # the writing thread's own
         self.writer = ThreadPoolExecutor(1, WRITER_THREAD)
         self.pending: Future[None] | None = None
@@ -92,7 +94,7 @@ class Checkpointer:
         """Clocks differ, so the ranks must agree on the answer."""
         minutes = self.config.every_minutes
         overdue = minutes is not None and time.monotonic() - self.last_time >= 60 * minutes
-        return overdue or is_due(step, self.config.every) or is_due(step, self.config.milestone_every)
+        return overdue or is_due(step, self.config.every) or self.is_milestone(step)
 
     def save(self, manifest: Manifest, parts: dict[str, Iterable[tuple[str, Tensor]]]) -> None:
         """Copies this rank's rows to the host, and returns while they are written."""
@@ -171,7 +173,7 @@ class Checkpointer:
         if self.config.keep is None:
             return
         for step, path in list(checkpoints_in(self.folder.checkpoints).items())[: -self.config.keep]:
-            if not (is_due(step, self.config.milestone_every) or _is_kept_for_good(path)):
+            if not (self.is_milestone(step) or _is_kept_for_good(path)):
                 shutil.rmtree(path.rename(path.with_name(REMOVED + path.name)), ignore_errors=True)
 
     def _clear_leftovers(self) -> None:
@@ -192,9 +194,9 @@ def _is_kept_for_good(path: Path) -> bool:
         manifest = Checkpoint(path).manifest
     except InputError:
         return True
-    step, recipe = manifest.step, manifest.recipe
+    step, recipe = manifest.step, TrainRecipe.from_sections(manifest.recipe)
     is_ours = not path.is_symlink() and {each.name for each in path.iterdir()} <= {*manifest.files, MANIFEST}
-    return is_due(step, recipe["checkpoint"]["milestone_every"]) or step == recipe["train"]["steps"] or not is_ours
+    return recipe.is_milestone(step) or step == recipe.train.steps or not is_ours
 
 
 def _write_part(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:

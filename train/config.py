@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ..settings import at_least, one_of, positive, require
+from ..settings import NotesAssignments, at_least, one_of, positive, require
 
 #: The spellings that OmegaConf accepts for the other Boolean keys.
 _BOOLEANS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
@@ -13,7 +13,7 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys
 
 
 @dataclass
-class RunConfig:
+class RunConfig(NotesAssignments):
     #: Names the run in reports and in W&B; null means the recipe's file name.
     name: str | None = None
     #: The run folder; null means runs/NAME.
@@ -26,7 +26,7 @@ class RunConfig:
 
 
 @dataclass
-class TrainConfig:
+class TrainConfig(NotesAssignments):
     #: Optimiser steps in the whole run. It may be raised to extend a run.
     steps: int = 1000
     #: A budget in place of `steps`, such as 10e9: the fewest steps of `batch_size` x `data.seq_len` that hold it.
@@ -39,7 +39,7 @@ class TrainConfig:
     micro_batch_size: int | str | None = None
     #: Start from this model, run or checkpoint, and take its architecture and tokenizer.
     init_from: str | None = None
-    #: What `init_from` gives: `weights`, also the `optimizer` state, or also its `progress` (step and data position).
+    #: What `init_from` gives: `weights`, also the `optimizer` state, or also its `progress` (step and token count).
     init_with: str = "weights"
     #: Run the code that `init_from` brings for parts of its own. Code that this recipe names needs no trust.
     trust_code: bool = False
@@ -151,7 +151,7 @@ class LossConfig:
 
 
 @dataclass
-class OptimConfig:
+class OptimConfig(NotesAssignments):
     #: `muon` (Muon for the blocks' matrices and AdamW for the rest) or `adamw`.
     name: str = "muon"
     #: Peak learning rate.
@@ -224,6 +224,8 @@ class CheckpointConfig:
     keep: int | None = 2
     #: Save every this many steps and keep those for good; null for none.
     milestone_every: int | None = None
+    #: Also keep for good the last step at the peak learning rate, from which a branch can anneal or train longer.
+    milestone_before_decay: bool = False
 
     def check(self) -> None:
         at_least("checkpoint", self, 1, "every", "keep", "milestone_every")

@@ -2,22 +2,30 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..data.config import DataConfig, is_remote
+from ..data.config import DataConfig, HeldOutConfig, is_data_set, is_remote
+from ..data.consumed import Consumed
 from ..data.dataset import DataSet, KeptTokenizer
 from ..data.pairs.pairs import ENCODING, Pairs
 from ..data.shards.corpus import Corpus
+from ..data.shards.manifest import Manifest
+from ..data.shards.sources import resplit_among
 from ..data.tokenize.tokenizer_files import is_hub_name
 from ..errors import InputError
 from ..model.storage.checkpoint import Checkpoint, run_of
-from ..model.storage.loading import StoredModel, open_model, peek_at_model
+from ..model.storage.lineage import lineage_of
+from ..model.storage.loading import StoredModel, open_model
+from ..model.storage.manifest import Lineage
 from ..model.storage.tokenizer import tokenizer_of
 from ..settings import require
 from .folder import RunFolder
+from .history import own_checkpoint
 from .recipe import TrainRecipe
 
 
@@ -30,26 +38,99 @@ def open_dataset(
     tokenizer: KeptTokenizer = None,
     resumed: Checkpoint | None = None,
     remote_facts: dict[str, Any] | None = None,
+    inherited: Consumed | None = None,
 ) -> DataSet:
-    """`tokenizer` is that of the model that the run starts from. A `resumed` run reads its data as it did before."""
+    """`tokenizer` is that of the model that the run starts from. A `resumed` run reads its data as it did before.
+
+    A new branch gives what its ancestors have read as `inherited`.
+    """
     given = recipe.data, recipe.run.seed, recipe.model.vocab_size
+    if inherited is None and resumed is not None:
+        inherited = inherited_by(resumed)
     if not recipe.data.pairs:
-        return Corpus(*given, remote_facts, recipe.model.chunk)
+        return Corpus(*given, remote_facts, recipe.model.chunk, inherited)
     if resumed is None:
         return Pairs(*given, tokenizer)
     return Pairs(*given, tokenizer, int(resumed.manifest.data.get(ENCODING, 1)))
 
 
+def inherited_by(stored: Checkpoint) -> Consumed | None:
+    """Return what a run took as already read at its start. Before version 3, a branch took nothing."""
+    return stored.manifest.lineage.consumed if stored.manifest.lineage else None
+
+
+def open_branch_dataset(
+    recipe: TrainRecipe, parent: StoredModel, tokenizer: KeptTokenizer, lineage: Lineage
+) -> DataSet:
+    """Under `train.init_with=progress`, pairs are encoded as the parent's were."""
+    if isinstance(parent, Checkpoint) and recipe.train.init_with == "progress" and parent.data_config().pairs:
+        return open_dataset(recipe, tokenizer, parent, inherited=lineage.consumed)
+    return open_dataset(recipe, tokenizer, inherited=lineage.consumed)
+
+
+def lineage_for(recipe: TrainRecipe, parent: StoredModel) -> Lineage:
+    """Return what a branch inherits, with the position in its own order at which it takes over."""
+    lineage = lineage_of(parent, partial(_consumed_by_older_run, recipe.data))
+    consumed, train = lineage.consumed, recipe.train
+    if train.init_with != "progress":
+        # A model with no record, such as a released one, is taken to have read the data up to `train.start_step`.
+        position = train.start_step * train.batch_size if consumed.cursors else 0
+        consumed = replace(consumed, position=position, tokens={})
+    return replace(lineage, consumed=consumed)
+
+
+def _consumed_by_older_run(data: DataConfig, stored: Checkpoint) -> Consumed:
+    """Open the data of a checkpoint that has no record of it: where it was if that is local, or else at `data`."""
+    recipe, own = TrainRecipe.from_sections(stored.manifest.recipe), stored.data_config()
+    if own.held_out.names_shards:  # which take nothing from training, and may be gone
+        own = replace(own, held_out=HeldOutConfig(windows=0))
+    places = {key: getattr(data, key) for key in ("paths", "sources", "mix", "mix_base", "mix_tokenizer", "pairs")}
+    is_local = not own.has_remote_shards and not any(
+        is_data_set(path) for each in own.pairs.values() for path in each.paths
+    )
+    for config in [own, replace(own, **places)] if is_local else [replace(own, **places)]:
+        with suppress(InputError):
+            tokenizer = kept_tokenizer(stored) if config.pairs else None
+            facts = RunFolder(run_of(stored.path)).remote_facts()
+            dataset = open_dataset(replace(recipe, data=config), tokenizer, stored, facts)
+            if dataset.identity() == stored.manifest.data:
+                return dataset.consumed(stored.manifest.position + recipe.train.batch_size)
+    return Consumed()
+
+
+def with_data_offset(recipe: TrainRecipe, parent: Checkpoint) -> TrainRecipe:
+    """Place the next batch of a branch with `train.init_with=progress` where its parent stopped."""
+    if recipe.train.data_offset is not None:
+        return recipe
+    read = parent.manifest.position + parent.manifest.recipe["train"]["batch_size"]
+    offset = read - recipe.batch_number(parent.step) * recipe.train.batch_size
+    return replace(recipe, train=replace(recipe.train, data_offset=offset or None))
+
+
+def as_it_would_start(recipe: TrainRecipe) -> TrainRecipe:
+    """Return the recipe with the `train.data_offset` that a run of it has, for looking at its batches."""
+    if recipe.train.init_with != "progress" or recipe.train.data_offset is not None:
+        return recipe
+    if own := own_checkpoint(recipe):
+        return replace(recipe, train=replace(recipe.train, data_offset=own.manifest.recipe["train"].get("data_offset")))
+    source = str(recipe.train.init_from)
+    parent = open_model(Path(source)) if os.path.exists(source) else None
+    return with_data_offset(recipe, parent) if isinstance(parent, Checkpoint) else recipe
+
+
 def dataset_of(recipe: TrainRecipe) -> DataSet:
-    """For looking at a recipe without running it. Pairs are encoded by the model that it starts from."""
-    if not (recipe.data.pairs and recipe.train.init_from):
-        parent = recipe.data.mask_documents and recipe.train.init_from
-        if parent and os.path.exists(parent):  # its chunks decide where documents start
-            chunk = peek_at_model(parent, recipe.train.trust_code).config.chunk
-            recipe = replace(recipe, model=replace(recipe.model, chunk=chunk))
+    """For looking at a recipe without running it. A run that has saved reads as it did, and needs no parent."""
+    source, own = recipe.train.init_from, own_checkpoint(recipe)
+    if own is not None:
+        recipe = replace(recipe, model=own.config) if source else recipe
+        return open_dataset(recipe, kept_tokenizer(own) if recipe.data.pairs else None, own)
+    if not source or not (recipe.data.pairs or os.path.exists(source)):
         return open_dataset(recipe)
-    stored = open_model(recipe.train.init_from, recipe.train.trust_code)
-    return open_dataset(replace(recipe, model=stored.config), kept_tokenizer(stored))
+    parent = open_model(source, recipe.train.trust_code)
+    # Pairs are encoded by the parent's tokenizer, and under document masks its chunks decide where documents start.
+    model = parent.config if recipe.data.pairs else replace(recipe.model, chunk=parent.config.chunk)
+    tokenizer = kept_tokenizer(parent) if recipe.data.pairs else None
+    return open_branch_dataset(replace(recipe, model=model), parent, tokenizer, lineage_for(recipe, parent))
 
 
 def held_out_digest(stored: Checkpoint) -> str | None:
@@ -77,11 +158,16 @@ def training_places(data: DataConfig) -> set[str]:
     return {os.path.realpath(each) for each in chain(data.paths, *data.sources.values()) if not is_remote(each)}
 
 
-def resplit_folder(stored: StoredModel, folders: Iterable[str]) -> str | None:
-    """One of these that the model or an ancestor trained on, and whose held-out split it may since have read.
+def resplit_folder(stored: StoredModel, manifests: dict[str, Manifest]) -> str | None:
+    """Return one of these folders whose held-out split the model or an ancestor may have trained on.
 
-    That happens when a folder is tokenized again with another share held out.
+    That happens when a corpus is tokenized again with a larger share held out.
     """
+    return resplit_among(manifests, lineage_of(stored).consumed) or changed_folder(stored, manifests)
+
+
+def changed_folder(stored: StoredModel, folders: Iterable[str]) -> str | None:
+    """Return one of these folders that has changed since the model, or an ancestor that is still there, read it."""
     places, seen = set(map(os.path.realpath, folders)), set()
     while isinstance(stored, Checkpoint) and stored.manifest.sha256 not in seen:
         seen.add(stored.manifest.sha256)

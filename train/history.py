@@ -11,7 +11,7 @@ from typing import Any
 from ..data.config import moved_with
 from ..errors import InputError
 from ..model.cost import flops_per_token
-from ..model.storage.checkpoint import Checkpoint, checkpoints_in, run_of
+from ..model.storage.checkpoint import Checkpoint, checkpoints_in, is_checkpoint, run_of
 from ..model.storage.loading import StoredModel, open_model
 from ..model.storage.manifest import Change, Cost, History
 from ..model.weights import parameter_shapes
@@ -49,6 +49,16 @@ def names_its_parent(recipe: TrainRecipe, stored: Checkpoint) -> bool:
     except InputError:
         return False
     return not recipe.has_base and identity_of(found) == history_of(stored).parent
+
+
+def own_checkpoint(recipe: TrainRecipe) -> Checkpoint | None:
+    """Return the newest checkpoint in `run.dir`, unless the run there has another parent than the recipe names."""
+    saved = checkpoints_in(Path(recipe.run.dir, "checkpoints")) if recipe.run.dir else {}
+    if (path := next(filter(is_checkpoint, reversed(saved.values())), None)) is None:
+        return None
+    stored = Checkpoint(path)
+    is_branch = recipe.train.init_from or stored.manifest.recipe["train"]["init_from"]
+    return stored if not is_branch or names_its_parent(recipe, stored) else None
 
 
 def identity_of(stored: StoredModel) -> str:

@@ -11,7 +11,7 @@ from ..model.config import ModelConfig
 from ..model.drafter.config import DraftConfig
 from ..settings import positive, require
 from .adapt_config import AdaptConfig
-from .config import CheckpointConfig, LogConfig, LossConfig, OptimConfig, RunConfig, TrainConfig
+from .config import CheckpointConfig, LogConfig, LossConfig, OptimConfig, RunConfig, TrainConfig, is_due
 from .dotted_keys import flat, nested
 from .eval_config import EvalConfig, Scorer
 from .graft_config import GraftConfig
@@ -72,6 +72,21 @@ class TrainRecipe:
             return self.train
         positive("train", self.train, "tokens")
         return replace(self.train, tokens=None, steps=math.ceil(self.train.tokens / max(self.tokens_a_step, 1)))
+
+    def refresh(self) -> None:
+        """Derive again the values that follow from keys which Python has changed. Only a loaded recipe has any."""
+
+    @property
+    def last_step_before_decay(self) -> int:
+        """The last step at the peak learning rate: the end of the warm-up, or under `wsd` of the stable phase."""
+        optim = self.optim
+        end = optim.schedule_steps or self.train.steps
+        stable_until = end - round(optim.decay_fraction * end) if optim.schedule == "wsd" else 0
+        return max(optim.warmup_steps, stable_until)
+
+    def is_milestone(self, step: int) -> bool:
+        before_decay = self.checkpoint.milestone_before_decay and step == self.last_step_before_decay
+        return before_decay or is_due(step, self.checkpoint.milestone_every)
 
     def scorer(self, ranks: Any, tokenizer: Any, is_resumed: bool) -> Scorer | None:
         """What runs the `eval` section's benchmarks. That code lies above this folder, so `launch` brings it."""
@@ -161,7 +176,11 @@ class TrainRecipe:
             (optim.name != "muon", f"optim.name is {optim.name}", ["optim.muon_"]),
             (optim.schedule != "wsd", f"optim.schedule is {optim.schedule}", ["optim.decay_fraction"]),
             (optim.spike_sigmas is None, "optim.spike_sigmas is null", ["optim.spike_window"]),
-            (method != "lora", "adapt.method is not lora", ["adapt.rank", "adapt.scale", "adapt.targets"]),
+            (
+                method != "lora",
+                "adapt.method is not lora",
+                ["adapt.rank", "adapt.tokens", "adapt.scale", "adapt.targets"],
+            ),
             (method is None, "adapt.method is null", ["adapt."]),
             (self.draft.layers is None, "draft.layers is null", ["draft."]),
             (not model.grafted or not self.graft.is_set, "nothing is grafted", ["graft.frozen_steps", "graft.lr_"]),

@@ -18,6 +18,7 @@ FIXED_KEYS = (
 
 def resumed_recipe(recipe: TrainRecipe, stored: Checkpoint) -> TrainRecipe:
     """With what the run's first start took from its data or its parent."""
+    recipe = _without_new_milestones(task_class(recipe).for_resume(recipe, stored), stored)
     model, train = recipe.model, recipe.train
     if train.init_from:
         model = recipe.with_stated_keys(stored.config)
@@ -27,6 +28,16 @@ def resumed_recipe(recipe: TrainRecipe, stored: Checkpoint) -> TrainRecipe:
     if train.init_with == "progress" and train.data_offset is None:
         train = replace(train, data_offset=stored.manifest.recipe["train"].get("data_offset"))
     return replace(recipe, model=replace(model, vocab_size=model.vocab_size or stored.config.vocab_size), train=train)
+
+
+def _without_new_milestones(recipe: TrainRecipe, stored: Checkpoint) -> TrainRecipe:
+    """A run that began without milestones takes none from a bundled recipe that has gained them since."""
+    before, config = TrainRecipe.from_sections(stored.manifest.recipe).checkpoint, recipe.checkpoint
+    if before.milestone_every is None and not recipe.is_stated("checkpoint.milestone_every"):
+        config = replace(config, milestone_every=None)
+    if not before.milestone_before_decay and not recipe.is_stated("checkpoint.milestone_before_decay"):
+        config = replace(config, milestone_before_decay=False)
+    return replace(recipe, checkpoint=config)
 
 
 def with_stored_layout(recipe: TrainRecipe, stored: Checkpoint, world: int) -> TrainRecipe:

@@ -10,12 +10,21 @@ from ..errors import InputError
 from ..model.parameters import InitialWeights
 from ..model.storage.checkpoint import Checkpoint
 from ..model.storage.loading import StoredModel, context_length, open_model
-from ..model.storage.manifest import Cost, History, Masked
+from ..model.storage.manifest import Cost, History, Lineage, Masked
 from ..model.user_code import trust
 from ..model.weights import Weights
 from ..settings import require
 from .checkpoint import newest_sound, verify
-from .datasets import held_out_digest, kept_tokenizer, open_dataset, resplit_folder, training_places
+from .datasets import (
+    changed_folder,
+    held_out_digest,
+    kept_tokenizer,
+    lineage_for,
+    open_branch_dataset,
+    open_dataset,
+    training_places,
+    with_data_offset,
+)
 from .distributed.ranks import Ranks
 from .dotted_keys import described
 from .folder import RunFolder
@@ -45,6 +54,8 @@ class Start:
     resumed: Checkpoint | None = None
     damaged: list[Path] = field(default_factory=list)
     masked: Masked | None = None
+    #: It is None for a run that began before checkpoints recorded one.
+    lineage: Lineage | None = field(default_factory=Lineage)
 
 
 def refuse_branch_in_place(recipe: TrainRecipe) -> None:
@@ -127,7 +138,7 @@ def _resume(recipe: TrainRecipe, stored: Checkpoint, folder: RunFolder, ranks: R
     task.resume(stored, tokenizer, ranks, say)
     counts = stored.step, _tokens_so_far(stored, dataset), stored.manifest.seconds
     start = Start(recipe, task, dataset, tokenizer, stored, continued(stored, recipe), *counts, stored, stored)
-    return replace(start, masked=stored.manifest.masked)
+    return replace(start, masked=stored.manifest.masked, lineage=stored.manifest.lineage)
 
 
 def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
@@ -139,11 +150,15 @@ def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
         _check_parent(recipe, parent)
     say(f"Starting from {path}, with its architecture and tokenizer.")
     goes_on = parent if isinstance(parent, Checkpoint) and train.init_with == "progress" else None
+    if goes_on:
+        recipe = with_data_offset(recipe, goes_on)
     of_parent = ranks.from_leader(lambda: kept_tokenizer(parent))
-    recipe, dataset = _with_dataset(recipe, ranks, lambda: open_dataset(recipe, of_parent, goes_on))
+    lineage = ranks.from_leader(lambda: lineage_for(recipe, parent))
+    recipe, dataset = _with_dataset(recipe, ranks, lambda: open_branch_dataset(recipe, parent, of_parent, lineage))
     tokenizer = ranks.from_leader(lambda: dataset.tokenizer_to_keep(of_parent))
     inherited = ranks.from_leader(lambda: cost_of(parent))
-    start = _from_first_step(recipe, dataset, tokenizer, parent, inherited)
+    recipe = task_class(recipe).for_branch(recipe, dataset)
+    start = replace(_from_first_step(recipe, dataset, tokenizer, parent, inherited), lineage=lineage)
     if isinstance(parent, Checkpoint):
         verify(parent, ranks, with_optimizer=train.init_with != "weights")
         start.optimizer = None if train.init_with == "weights" else parent
@@ -151,17 +166,24 @@ def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
         if goes_on:
             with ranks.together():
                 _go_on_from(parent, start)
-        elif not _data_changes(parent, dataset):
-            say("It reads the same data in the same order as that run did, again. To go on, train.init_with=progress.")
-        if changed := ranks.from_leader(lambda: resplit_folder(parent, training_places(recipe.data))):
+        is_unrecorded = parent.manifest.consumed is None  # For any other, opening the data has checked this.
+        if is_unrecorded and (
+            changed := ranks.from_leader(lambda: changed_folder(parent, training_places(recipe.data)))
+        ):
             say(f"{changed} was tokenized again since that run read it, so its held-out text may not be new to it.")
     _say_if_too_long(recipe, context_length(parent), say)
-    context = history_of(parent).context if isinstance(parent, Checkpoint) else context_length(parent)
-    context *= recipe.model.has_concepts == parent.config.has_concepts  # new concepts know only this run's length
     identity = parent.manifest.sha256 if isinstance(parent, Checkpoint) else inherited.since_digest
-    start.history = replace(start.history, parent=identity, context=context)
+    start.history = replace(start.history, parent=identity, context=_inherited_context(recipe, parent))
     start.task.branch(parent, tokenizer, ranks, say)
     return start
+
+
+def _inherited_context(recipe: TrainRecipe, parent: StoredModel) -> int:
+    """Return the parent's context, unless the branch takes back some of the YaRN stretching that it relies on."""
+    before, now = parent.config.yarn, recipe.model.yarn
+    if before and (factor := now.factor if now else 1) < before.factor:
+        return min(context_length(parent), int(before.original_length * factor))
+    return context_length(parent)
 
 
 def _say_if_too_long(recipe: TrainRecipe, trained: int, say: Say) -> None:
@@ -183,23 +205,18 @@ def _check_parent(recipe: TrainRecipe, parent: StoredModel) -> None:
 
 
 def _go_on_from(parent: Checkpoint, start: Start) -> None:
-    """Takes the parent's step, and its place in the data whatever the new batch size."""
+    """Take over the parent's step and its counts of tokens and seconds."""
     recipe, before = start.recipe, TrainRecipe.from_sections(parent.manifest.recipe)
-    changes = described(changed_keys(parent, recipe, ("run.seed", "data.seq_len")))
-    changes = changes or _data_changes(parent, start.dataset)
+    changes = described(changed_keys(parent, recipe, ("run.seed",)))
     if recipe.batch_number(parent.step) != before.batch_number(parent.step):
         changes.append("train.skip_batches changed for steps that are done")
     require(
         not changes,
         f"train.init_with=progress goes on in the data of {parent.path}, but {'; '.join(changes)}. "
-        "Undo that, or for new data use train.init_with=optimizer",
+        "Undo that, or use train.init_with=optimizer",
     )
     steps = recipe.train.steps
     require(parent.step < steps, f"train.steps ({steps}) must be beyond the step of {parent.path}")
-    if recipe.train.data_offset is None:
-        read = parent.manifest.position + before.train.batch_size
-        offset = read - recipe.batch_number(parent.step) * recipe.train.batch_size
-        recipe.train = replace(recipe.train, data_offset=offset or None)
     start.step, start.tokens = parent.step, _tokens_so_far(parent, start.dataset)
     # The parent's own cost already lacks what its masks spared.
     start.seconds, start.masked = (
@@ -207,4 +224,5 @@ def _go_on_from(parent: Checkpoint, start: Start) -> None:
         parent.manifest.masked and replace(parent.manifest.masked, spared=0),
     )
     inherited = cost_of(parent).plus(-start.tokens, start.task.flops_per_token, -start.seconds)
-    start.history = replace(continued(parent, recipe, ("model.*", "train.batch_size")), inherited=inherited)
+    recorded = "model.*", "train.batch_size", "data.seq_len", "data.weights.*"
+    start.history = replace(continued(parent, recipe, recorded), inherited=inherited)

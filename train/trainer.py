@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from ..data.dataset import Batch
 from ..data.shards.manifest import digest
 from ..data.tokenize.tokenizer import Tokenizer
-from ..files import write_files, write_whole
+from ..files import write_files
 from ..kernels import flash
 from ..kernels.attention import attention_backend, flash_generation
 from ..kernels.check import Sizes, check_kernels
@@ -81,7 +81,7 @@ class Trainer:
         self.config = config = resolve_layout(resolved, ranks, must_fit=not (task.freezes or start.resumed))
         chose_to_compile = ranks.device.type == "cpu" and config.compile and recipe.train.compile is None
         job = describe_job(ranks.device, ranks.world) + (", compiled" if chose_to_compile else "")
-        self.history = start.history.on(job)
+        self.history, self.lineage = start.history.on(job), start.lineage
 
         self.model: Any = task.model
         self.objective = task.objective
@@ -104,7 +104,7 @@ class Trainer:
         tokenizer = start.tokenizer
         self.tokenizer_name = tokenizer if isinstance(tokenizer, str) else None
         files = tokenizer.files() if isinstance(tokenizer, Tokenizer) and ranks.is_leader else {}
-        self.checkpoints = Checkpointer(folder, recipe.checkpoint, ranks, files | code_files(recipe.model))
+        self.checkpoints = Checkpointer(folder, recipe, ranks, files | code_files(recipe.model))
         if recipe.model.without_added_losses().parts and not task.freezes:
             refuse_looking_ahead(self.model, recipe.model, self.dtype, ranks)
         if (
@@ -132,7 +132,7 @@ class Trainer:
         for path in start.damaged:
             say(f"{path} was moved to {set_aside(path)}.")
         write_files(folder.code, code_files(recipe.model))
-        write_whole(folder.recipe, recipe.to_yaml())
+        folder.write_recipe(recipe.to_yaml())
         folder.keep_remote_facts(self.dataset.remote_facts)
         folder.forget_after(self.step if start.resumed else 0)
         folder.describe(
@@ -234,7 +234,7 @@ class Trainer:
             "seconds": self.seconds,
         }
         if len(self.dataset.source_names) > 1:
-            read = self.dataset.tokens_by_source(recipe.data_position(self.step) + recipe.train.batch_size)
+            read = self.dataset.tokens_read(recipe.data_position(self.step) + recipe.train.batch_size)
             row |= {f"tokens/{name}": count - self.masks.displaced(name) for name, count in read.items()}
         if self.masks.so_far is not None:
             row |= {
@@ -286,6 +286,8 @@ class Trainer:
             masked=self.masks.so_far,
             held_out=self.held_out.identity,
             history=self.history,
+            lineage=self.lineage,
+            consumed=self.dataset.consumed(self.recipe.data_position(self.step) + self.config.batch_size),
         )
         parts = {WEIGHTS: self.optimizer.parameters.items(), OPTIMIZER: self.optimizer.tensors()}
         self.checkpoints.save(self.task.add_to(manifest), parts)

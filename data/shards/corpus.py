@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ...errors import InputError
 from ..config import DataConfig, is_remote
+from ..consumed import Consumed
 from ..dataset import Batch, DataSet, KeptTokenizer, share, short_count
 from ..packing import document_spans, pack_windows
 from ..prefetch import map_ahead
@@ -30,17 +32,24 @@ BATCHES_AHEAD = 2
 class Corpus(DataSet):
     """The windows of a recipe's shards. `known` is the `remote_facts` of an earlier one.
 
-    Under document masks, each document starts at a multiple of `chunk`.
+    Under document masks, each document starts at a multiple of `chunk`. `inherited` is what the model has read.
     """
 
     def __init__(
-        self, config: DataConfig, seed: int, vocab_size: int | None, known: dict[str, Any] | None = None, chunk: int = 1
+        self,
+        config: DataConfig,
+        seed: int,
+        vocab_size: int | None,
+        known: dict[str, Any] | None = None,
+        chunk: int = 1,
+        inherited: Consumed | None = None,
     ) -> None:
         if config.pairs:
             raise InputError("this needs token shards, and the recipe has data.pairs")
         config.check()
+        inherited = inherited or Consumed()
         for facts in (RemoteFacts(known), RemoteFacts()):
-            opened = open_sources(config.absolute(), vocab_size, facts)
+            opened = open_sources(config.absolute(), vocab_size, facts, inherited)
             if facts.still_hold():
                 break
         self.remote_facts = facts.to_dict()
@@ -48,12 +57,23 @@ class Corpus(DataSet):
         self.tokenizer = opened.vocabulary.tokenizer
         self.eos_id, self._named_tokenizer = opened.vocabulary.eos_id, opened.vocabulary.named
         self._sources = list(opened.training.values())
-        self._set_order(config, seed, {name: source.windows for name, source in opened.training.items()})
+        self._order_sources(config, seed, {name: each.contents for name, each in opened.training.items()}, inherited)
+        self._splits = opened.splits
         self._remote = any(is_remote(shard.path) for source in self._sources for shard in source.shards)
         self._packing = (self._end_of_documents(config), chunk) if config.mask_documents else None
 
         held_out = [Window(index, *place) for index, places in enumerate(opened.held_out.values()) for place in places]
-        super().__init__(list(opened.held_out), self._packed(self.read(held_out)))
+        length = opened.held_out_length
+        super().__init__(list(opened.held_out), self._packed(read_windows(held_out, length, self.vocab_size)))
+
+    def _with_details(self, own: Consumed) -> Consumed:
+        reserved = {
+            shard.content_id: kept * self.seq_len
+            for source in self._sources
+            for shard, kept in zip(source.shards, source.counts, strict=True)
+            if kept < shard.tokens // self.seq_len
+        }
+        return replace(own, reserved=reserved, splits=self._splits)
 
     def _end_of_documents(self, config: DataConfig) -> int:
         eos_id = self.eos_id if config.eos_id is None else config.eos_id
@@ -105,7 +125,7 @@ class Corpus(DataSet):
             f"{short_count(read * self.seq_len):>8}  {read / max(sequences, 1):>6.1%}  {read / size:>8.4g}"
             for name, shards, size, read in entries
         ]
-        lines.append(f"held out: {len(self._held_out.tokens):,} windows of {self.seq_len:,} tokens")
+        lines.append("held out: {:,} windows of {:,} tokens".format(*self._held_out.tokens.shape))
         if self._packing is not None:
             lines.append(f"documents end in id {self._packing[0]}")
         if (real := self._held_out.real) is not None and real.size:

@@ -34,13 +34,24 @@ class Shard:
     #: Bytes in the file, and bytes before its first id.
     size: int
     offset: int
-    fingerprint: str
+    ends_digest: str
     last_id: int
     hole_bytes: int
+    #: A digest of every id. Only the shards of a small corpus are read through for it.
+    whole_digest: str | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return self.whole_digest or self.ends_digest
+
+    @property
+    def content_id(self) -> str:
+        """Identifies the file from one run to the next, whatever other files it is read with."""
+        return self.ends_digest[:16]
 
     def to_list(self) -> list[Any]:
         """All but the path, as JSON can hold it."""
-        return [self.dtype.str, self.size, self.offset, self.fingerprint, self.last_id, self.hole_bytes]
+        return [self.dtype.str, self.size, self.offset, self.ends_digest, self.last_id, self.hole_bytes]
 
     @classmethod
     def from_list(cls, path: str, values: list[Any]) -> "Shard":

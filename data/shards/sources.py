@@ -2,13 +2,14 @@
 
 from bisect import bisect_right
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 from typing import NamedTuple, TypeVar
 
 from ...errors import InputError
 from ...settings import suggestion
 from ..config import DataConfig
+from ..consumed import Consumed
 from ..prefetch import map_ahead
 from ..remote.facts import RemoteFacts
 from ..remote.storage import THREADS
@@ -50,6 +51,11 @@ class Source:
         self._starts = [0, *accumulate(self.counts)]
         self.windows = self._starts[-1]
 
+    @property
+    def contents(self) -> list[tuple[str, int]]:
+        """The content id and the number of windows of each shard."""
+        return [(shard.content_id, count) for shard, count in zip(self.shards, self.counts, strict=True)]
+
     def locate(self, window: int) -> tuple[Shard, int]:
         index = bisect_right(self._starts, window) - 1
         return self.shards[index], (window - self._starts[index]) * self.seq_len
@@ -64,9 +70,14 @@ class Sources:
     vocabulary: Vocabulary
     training: dict[str, Source]
     held_out: dict[str, list[tuple[Shard, int]]]
+    #: The tokens in a held-out window. It is below `seq_len` only if no longer text is new to the model.
+    held_out_length: int
+    #: As `Consumed.splits`, for the training shards.
+    splits: dict[str, float] = field(default_factory=dict)
 
 
-def open_sources(config: DataConfig, vocab_size: int | None, facts: RemoteFacts) -> Sources:
+def open_sources(config: DataConfig, vocab_size: int | None, facts: RemoteFacts, inherited: Consumed) -> Sources:
+    """Hold out no text that is in `inherited`, and train on no end of a shard that an ancestor held out."""
     training = weighted(training_files(config, facts), config.weights)
     named = held_out_files(config, facts) if config.held_out.windows else {}
     manifests = find_manifests(chain(*training.values(), *named.values()), facts)
@@ -86,11 +97,23 @@ def open_sources(config: DataConfig, vocab_size: int | None, facts: RemoteFacts)
     whole, apart = cut(training), cut(held_out)
     _check_windows(whole, "source")
     if named:
-        _check_windows(apart, "held-out source")
         _check_apart(whole, apart)
+        apart = {name: _without_trained_shards(name, source, inherited) for name, source in apart.items()}
+        _check_windows(apart, "held-out source")
     each = config.held_out.windows and max(1, config.held_out.windows // len(apart))
     chosen = {name: source.spread(each) for name, source in apart.items()}
-    withheld = Counter[str]() if named else _withhold(whole, chosen, each)
+    withheld, length = _reserved_windows(whole, inherited), config.seq_len
+    if each and not named:
+        if resplit := resplit_among(manifests, inherited):
+            raise resplit_error(resplit)
+        # It is not known which windows of text that was tokenized again are new, so only its split can be held out.
+        traceable = {
+            name: source for name, source in whole.items() if not _was_retokenized(source, manifests, inherited)
+        }
+        withheld |= _withhold(traceable, chosen, each, inherited)
+        is_known = traceable != whole or any(_was_trained_on(source, inherited) for source in whole.values())
+        if is_known and not any(chosen.values()):
+            length, chosen = _shorter_windows(whole, apart, each, inherited)
     chosen = {name: windows for name, windows in chosen.items() if windows}
     if each and not chosen:
         raise InputError(
@@ -99,7 +122,31 @@ def open_sources(config: DataConfig, vocab_size: int | None, facts: RemoteFacts)
         )
     remaining = cut(training, withheld)
     _check_windows(remaining, "source")
-    return Sources(vocabulary, remaining, chosen)
+    folders = dict.fromkeys(map(manifest_folder, chain(*training.values())))
+    shares = sorted((_split_of(manifests[folder]) for folder in folders if folder in manifests), reverse=True)
+    return Sources(vocabulary, remaining, chosen, length, {corpus: share for corpus, share in shares if corpus})
+
+
+def _split_of(manifest: Manifest) -> tuple[str, float]:
+    """Return the hash of the corpus's first document, and the share of the documents that was held out."""
+    return manifest.bookmark.get("first_document", ""), manifest.settings.get("held_out", 0)
+
+
+def resplit_among(manifests: dict[str, Manifest], consumed: Consumed) -> str | None:
+    """Return a folder that holds out a larger share of a corpus than was held out when the model trained on it.
+
+    `ncp tokenize` holds out the documents whose hashes lie below the share, so a smaller share is safe.
+    """
+    splits = ((folder, *_split_of(manifests[folder])) for folder in sorted(manifests))
+    return next((folder for folder, corpus, share in splits if share > consumed.splits.get(corpus, share)), None)
+
+
+def resplit_error(folder: str) -> InputError:
+    return InputError(
+        f"the text in {folder} was tokenized again since the model was trained on it, and its held-out documents are "
+        "no longer new to the model. Tokenize it with the earlier --held-out, name other text in "
+        "data.held_out.paths, or set data.held_out.windows=0"
+    )
 
 
 def open_held_out(config: DataConfig, vocab_size: int) -> Sources:
@@ -112,7 +159,7 @@ def open_held_out(config: DataConfig, vocab_size: int) -> Sources:
     sources = {name: Source([shards[path] for path in paths], config.seq_len) for name, paths in files.items()}
     _check_windows(sources, "held-out source")
     each = max(1, config.held_out.windows // len(sources))
-    return Sources(vocabulary, {}, {name: source.spread(each) for name, source in sources.items()})
+    return Sources(vocabulary, {}, {name: source.spread(each) for name, source in sources.items()}, config.seq_len)
 
 
 def weighted(files: dict[str, T], weights: dict[str, float]) -> dict[str, T]:
@@ -147,7 +194,7 @@ def open_shards(
     def read_through(shard: Shard) -> Shard:
         question = ["whole", shard.fingerprint, vocab_size]
         return replace(
-            shard, fingerprint=recall(shard.path, question, lambda: shard.read_through(vocab_size), is_shard=True)
+            shard, whole_digest=recall(shard.path, question, lambda: shard.read_through(vocab_size), is_shard=True)
         )
 
     def open_one(path: str) -> Shard:
@@ -189,22 +236,86 @@ def _check_apart(training: dict[str, Source], held_out: dict[str, Source]) -> No
             raise InputError(f"the held-out shard {shard.path} is also {also}")
 
 
-def _withhold(training: dict[str, Source], chosen: dict[str, list[tuple[Shard, int]]], each: int) -> Counter[str]:
+def _was_trained_on(source: Source, inherited: Consumed) -> bool:
+    return any(shard.content_id in inherited.shard_places for shard in source.shards)
+
+
+def _was_retokenized(source: Source, manifests: dict[str, Manifest], inherited: Consumed) -> bool:
+    """Return True if an ancestor trained on this source's text, but in other shards."""
+    beside = filter(None, (manifests.get(manifest_folder(shard.path)) for shard in source.shards))
+    return not _was_trained_on(source, inherited) and any(_split_of(each)[0] in inherited.splits for each in beside)
+
+
+def _without_trained_shards(name: str, held_out: Source, inherited: Consumed) -> Source:
+    shards = [shard for shard in held_out.shards if shard.content_id not in inherited.shard_places]
+    if not shards:
+        raise InputError(
+            f"the model was trained on all the shards of held-out source {name}, such as {held_out.shards[0].path}: "
+            "name other text in data.held_out"
+        )
+    return Source(shards, held_out.seq_len)
+
+
+def _reserved_windows(training: dict[str, Source], inherited: Consumed) -> Counter[str]:
+    """Count, by fingerprint, the last windows of each shard that reach into the end that an ancestor held out."""
+    return Counter(
+        {
+            shard.fingerprint: shard.tokens // source.seq_len - inherited.reserved[shard.content_id] // source.seq_len
+            for source in training.values()
+            for shard in source.shards
+            if shard.content_id in inherited.reserved
+        }
+    )
+
+
+def _shorter_windows(
+    training: dict[str, Source], splits: dict[str, Source], each: int, inherited: Consumed
+) -> tuple[int, dict[str, list[tuple[Shard, int]]]]:
+    """Cut what the ancestors held out into windows of the longest length of theirs that gives any, and return both."""
+    seq_len = next(iter(training.values())).seq_len
+    for length in sorted({min(cursor.seq_len, seq_len) for cursor in inherited.cursors} - {0}, reverse=True):
+        chosen = {}
+        for name, source in training.items():
+            windows = Source(splits[name].shards, length).spread(each)
+            for shard in dict.fromkeys(source.shards):
+                first = inherited.reserved.get(shard.content_id, shard.tokens) // length
+                windows += [(shard, window * length) for window in range(first, shard.tokens // length)]
+            windows = _new_windows(windows, length, inherited)
+            chosen[name] = [windows[index] for index in evenly_spaced(len(windows), each)]
+        if any(chosen.values()):
+            return length, chosen
+    raise InputError(
+        "the model was trained on the text that this run would hold out of its shards: "
+        "name other text in data.held_out.paths, or set data.held_out.windows=0"
+    )
+
+
+def _withhold(
+    training: dict[str, Source], chosen: dict[str, list[tuple[Shard, int]]], each: int, inherited: Consumed
+) -> Counter[str]:
     """Put the last windows of shards into `chosen`, for each source that has no usable split of its own.
 
     Windows at an end share at most one document with training, where scattered ones would share two each.
-    They are counted by fingerprint, so that every copy of a file loses them.
+    They are counted by fingerprint, so that every copy of a file loses them. None that an ancestor trained on is
+    chosen, and if the ancestors held no ends out, the split is used however few windows it gives.
     """
     withheld = Counter[str]()
     for name, source in training.items():
-        count = min(each, max(1, source.windows // HOLD_OUT_ONE_IN), source.windows - 1)
-        if len(chosen[name]) >= min(count, FEWEST_SPLIT_WINDOWS):
+        length, count = source.seq_len, min(each, max(1, source.windows // HOLD_OUT_ONE_IN), source.windows - 1)
+        chosen[name] = _new_windows(chosen[name], length, inherited)
+        has_reserved_ends = any(shard.content_id in inherited.reserved for shard in source.shards)
+        enough = 1 if _was_trained_on(source, inherited) and not has_reserved_ends else FEWEST_SPLIT_WINDOWS
+        if len(chosen[name]) >= min(count, enough):
             continue
-        taken = Counter(shard for shard, _ in source.spread(count))
-        chosen[name] = []
-        for shard, times in taken.items():
-            end = shard.tokens // source.seq_len
+        ends = []
+        for shard, times in Counter(shard for shard, _ in source.spread(count)).items():
+            end = shard.tokens // length
             last = min(times, end)
-            chosen[name] += [(shard, window * source.seq_len) for window in range(end - last, end)]
+            ends += [(shard, window * length) for window in range(end - last, end)]
             withheld[shard.fingerprint] = max(withheld[shard.fingerprint], last)
+        chosen[name] = _new_windows(ends, length, inherited) or chosen[name]
     return withheld
+
+
+def _new_windows(windows: list[tuple[Shard, int]], length: int, inherited: Consumed) -> list[tuple[Shard, int]]:
+    return [(shard, start) for shard, start in windows if not inherited.has_tokens(shard.content_id, start, length)]

@@ -6,15 +6,20 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from ...files import writing
 from ..config import ModelConfig
 from ..weights import Weights, parameter_shapes
+from .adapted import Adapted
 from .checkpoint import MANIFEST, Checkpoint
+from .folder import ModelFolder, weight_files
 from .manifest import Base
 
 #: In a run folder: its base, or a link to it.
 BASE_FOLDER = "base"
+#: What a model folder needs beside its weights: its config, tokenizer, chat templates, card and parts.
+DESCRIBING_FILES = ("*.json", "*.jinja", "additional_chat_templates/*.jinja", "README.md", "part-*.py")
 NUMBERS_A_READ = 1 << 24
 
 
@@ -44,16 +49,29 @@ def places_of(base: Base, run: Path) -> list[str | Path]:
     return [*filter(Path.is_dir, dict.fromkeys(paths)), *([base.hub_name] if base.hub_name else [])]
 
 
-def keep_weights(stored: Checkpoint, run: Path) -> None:
-    """So that they outlast the pruning of the checkpoint by its own run. Hard links take no room."""
+def keep_weights(stored: Checkpoint | ModelFolder, run: Path) -> None:
+    """Put a model into the run's folder, so that it outlasts its own. Hard links take no room.
+
+    An adapted model is kept with its own base, unless that can be fetched from the Hub again.
+    """
     kept = run / BASE_FOLDER
     with writing(kept):
         if kept.is_symlink():  # from a start that never saved; what it leads to is not ours
             kept.unlink()
-        kept.mkdir(exist_ok=True)
-        for name in *stored.files(with_optimizer=False), MANIFEST:
-            (kept / name).unlink(missing_ok=True)
+        elif kept.exists():
+            shutil.rmtree(kept)
+        for name in _files_of(stored):
+            (kept / name).parent.mkdir(parents=True, exist_ok=True)
             try:
-                (kept / name).hardlink_to(stored.path / name)
+                (kept / name).hardlink_to((stored.path / name).resolve())
             except OSError:  # another file system, or one without links
                 shutil.copyfile(stored.path / name, kept / name)
+    if isinstance(stored, Adapted) and stored.manifest.base and not stored.manifest.base.hub_name:
+        keep_weights(cast(Checkpoint | ModelFolder, stored.base()), kept)
+
+
+def _files_of(stored: Checkpoint | ModelFolder) -> list[str]:
+    if isinstance(stored, Checkpoint):
+        return [*stored.files(with_optimizer=False), MANIFEST]
+    described = (path for pattern in DESCRIBING_FILES for path in stored.path.glob(pattern) if path.is_file())
+    return [*weight_files(stored.path), *(str(path.relative_to(stored.path)) for path in described)]

@@ -5,6 +5,9 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from ...data.consumed import Consumed
+from ...redaction import redact_settings
+
 FORMAT_VERSION = 3
 
 
@@ -32,6 +35,42 @@ class BaseLosses:
     held_out: str | None = None
     #: The base's next-token losses under their names in the metrics, for each held-out set by its digest.
     losses: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: What the ancestors of that run had read, on which its held-out set depends.
+    inherited: Consumed | None = None
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "BaseLosses":
+        return cls(**values | {"inherited": (inherited := values.get("inherited")) and Consumed.from_dict(inherited)})
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One run among a model's ancestors, up to the checkpoint that the next one started from."""
+
+    kind: str
+    steps: int
+    #: Version 1 did not count them.
+    tokens: int | None
+    seq_len: int
+    #: Whether its steps and tokens count on from those of the stage before, as with `train.init_with=progress`.
+    counts_on: bool
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """All that a run needs to know of its ancestors."""
+
+    #: The model made elsewhere that the first stage started from: its name on the Hub, or that of its folder.
+    base_model: str | None = None
+    #: The entries of that model's card that state its licence.
+    licence: dict[str, str] = field(default_factory=dict)
+    stages: tuple[Stage, ...] = ()
+    consumed: Consumed = field(default_factory=Consumed)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Lineage":
+        stages = tuple(Stage(**each) for each in values["stages"])
+        return cls(**values | {"stages": stages, "consumed": Consumed.from_dict(values["consumed"])})
 
 
 @dataclass(frozen=True)
@@ -81,7 +120,7 @@ class History:
     rewarm: Rewarm | None = None
     #: Each kind of job that has trained these weights, such as "8 x NVIDIA H100".
     hardware: tuple[str, ...] = ()
-    #: That of the model folder which it descends from. Training on shorter rows does not take it away.
+    #: The context length of its parent. Training on shorter rows does not take it away.
     context: int = 0
 
     @classmethod
@@ -132,6 +171,10 @@ class Manifest:
     flops_per_token: float | None = None
     held_out: str | None = None
     history: History | None = None
+    #: What the run inherited at its start. It is None in a run that began before version 3, and keeps its data order.
+    lineage: Lineage | None = None
+    #: What the run and its ancestors have read up to this step. It is None before version 3.
+    consumed: Consumed | None = None
     #: Each whole tensor's shape, by kind and name, and each file's `bytes` and `sha256`.
     shapes: dict[str, dict[str, list[int]]] = field(default_factory=dict)
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -140,12 +183,14 @@ class Manifest:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Manifest":
-        readers: dict[str, Any] = {"base": Base, "before": BaseLosses, "masked": Masked, "history": History.read}
+        readers: dict[str, Any] = {"base": Base, "masked": Masked, "history": History.read}
         parts: dict[str, Any] = {key: read(**values[key]) for key, read in readers.items() if values.get(key)}
+        nested: dict[str, Any] = {"before": BaseLosses, "lineage": Lineage, "consumed": Consumed}
+        parts |= {key: kind.from_dict(values[key]) for key, kind in nested.items() if values.get(key)}
         return cls(**values | parts)
 
     def to_json(self) -> str:
-        values = asdict(self)
+        values = redact_settings(asdict(self))
         return json.dumps(values | {"sha256": manifest_digest(values)})
 
 

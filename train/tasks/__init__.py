@@ -7,6 +7,7 @@ from ...model.config import ModelConfig
 from ...model.storage.hub import is_hub_model
 from ...model.storage.loading import peek_at_model
 from ...settings import require
+from ..history import own_checkpoint
 from ..recipe import TrainRecipe
 from .adaptation import Adaptation
 from .drafter import DrafterTraining
@@ -26,6 +27,8 @@ def task_class(recipe: TrainRecipe) -> type[Task]:
 def architecture_from_parent(recipe: TrainRecipe) -> ModelConfig | None:
     """For planning; None without a parent at hand. The Hub is asked only about one that the user has named."""
     source = recipe.train.init_from
+    if source and (own := own_checkpoint(recipe)):  # A run that has saved no longer needs its parent.
+        return recipe.with_stated_keys(own.config)
     if source and (os.path.exists(source) or (is_hub_model(source) and recipe.is_stated("train.init_from"))):
         try:
             parent = peek_at_model(source, recipe.train.trust_code)

@@ -6,7 +6,7 @@ from pathlib import Path
 from ...data.dataset import KeptTokenizer
 from ...model.config import ModelConfig
 from ...model.storage.base import base_at, keep_weights, weights_digest
-from ...model.storage.checkpoint import Checkpoint, run_of
+from ...model.storage.checkpoint import Checkpoint
 from ...model.storage.hub import is_hub_model
 from ...model.storage.loading import StoredModel, context_length, open_base, open_model
 from ...model.storage.manifest import Base, Manifest
@@ -35,7 +35,7 @@ class TaskOnBase(Task):
 
     def _identify(self, parent: StoredModel) -> Base:
         name, run = str(self.recipe.train.init_from), Path(str(self.recipe.run.dir))
-        if self.needs_base_later and isinstance(parent, Checkpoint) and run_of(parent.path) != parent.path.resolve():
+        if self.needs_base_later and not is_hub_model(name):
             keep_weights(parent, run)
         # The Hub's cache names a model's folder after its commit.
         hub_name = f"{name.partition('@')[0]}@{parent.path.name}" if is_hub_model(name) else None

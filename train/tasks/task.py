@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from torch import nn
 
-from ...data.dataset import HeldOutSet, KeptTokenizer
+from ...data.dataset import DataSet, HeldOutSet, KeptTokenizer
 from ...model.config import ModelConfig
 from ...model.storage.checkpoint import Checkpoint
 from ...model.storage.loading import StoredModel
@@ -48,6 +48,16 @@ class Task(ABC):
     @abstractmethod
     def architecture(cls, recipe: TrainRecipe, parent: StoredModel) -> ModelConfig:
         """That of a run which starts from this model."""
+
+    @classmethod
+    def for_branch(cls, recipe: TrainRecipe, dataset: DataSet) -> TrainRecipe:
+        """Return the recipe with the values that a new run derives from its parent's architecture and its data."""
+        return recipe
+
+    @classmethod
+    def for_resume(cls, recipe: TrainRecipe, stored: Checkpoint) -> TrainRecipe:
+        """Return the recipe with the values that `for_branch` derived when the run began."""
+        return recipe
 
     @abstractmethod
     def first_values(self, weights: StoredModel) -> Weights:
