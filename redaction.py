@@ -12,11 +12,10 @@ Value = TypeVar("Value")
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 #: The second alternative matches a password with an unescaped "/" or "?", which a port number is not mistaken for.
-_CREDENTIALS = re.compile(r"(?<=://)(?:[^\s/?]*@|[^\s/?:\[]*:(?!\d*(?:[/?\s]|$))\S*@)")
+#: An address that has passed through `Path` has one slash after its scheme.
+_CREDENTIALS = re.compile(r"(://?)(?:[^\s/?]*@|[^\s/?:\[]*:(?!\d*(?:[/?\s]|$))\S*@)")
 #: Outside HTTP, a "?" with no "=" after it is a glob. Punctuation at the end belongs to the surrounding sentence.
-_QUERY = re.compile(
-    r"""(https?://[^\s?]*|://[^\s?]*(?=\?\S*=))\?\S+?(?=[:,.;)\]}'"]*(?:\s|$)|,\w+://)""", re.IGNORECASE
-)
+_QUERY = re.compile(r"""(https?:/[^\s?]*|://[^\s?]*(?=\?\S*=))\?\S+?(?=[:,.;)\]}'"]*(?:\s|$)|,\w+://)""", re.IGNORECASE)
 _ADDRESS = re.compile(r"[\w+.:-]+://")
 
 
@@ -27,11 +26,11 @@ def _map_strings(value: Any, function: Callable[[str], str]) -> Any:
         return [_map_strings(item, function) for item in value]
     if isinstance(value, tuple):
         return tuple(_map_strings(item, function) for item in value)
-    return function(value) if isinstance(value, str) and "://" in value else value
+    return function(value) if isinstance(value, str) and ":/" in value else value
 
 
 def _redact_text(text: str) -> str:
-    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub(r"\1", text))
 
 
 def _redact_address(text: str) -> str:
@@ -55,7 +54,8 @@ def restore_secrets(sections: dict[str, Any], recipe_file: Path) -> dict[str, An
     """Return a stored recipe's sections with the secrets that the run's recipe.yaml has for the same addresses."""
     if "://" not in repr(sections):
         return sections
-    import yaml
+    from .errors import InputError  # Both of these modules import this one.
+    from .yaml_files import read_yaml
 
     def restore(value: Any, original: Any) -> Any:
         if isinstance(value, dict) and isinstance(original, dict):
@@ -66,8 +66,8 @@ def restore_secrets(sections: dict[str, Any], recipe_file: Path) -> dict[str, An
         return original if is_same else value
 
     try:
-        return restore(sections, yaml.safe_load(recipe_file.read_bytes()))
-    except (OSError, yaml.YAMLError, RecursionError):  # The run is gone or is another user's, so use no secrets.
+        return restore(sections, read_yaml(recipe_file))
+    except (OSError, InputError):  # The run is gone or is another user's, so use no secrets.
         return sections
 
 

@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
+from ...train import metrics_file
 
 Row = dict[str, Any]
 #: The prefixes of what is measured now and then, as opposed to what training logs in every row.
 MEASUREMENTS = ("val/", "eval/", "probe/", "attention/max_logit/", "routes/")
 #: The training curves of a longer run are thinned to at most this many rows.
 MOST_TRAINING_ROWS = 8192
+#: It looks for a slash and then at the word before it, which is much faster than trying each word at each quote.
 _HAS_MEASUREMENT = re.compile(
     rb"/(?:" + b"|".join(b'(?<="%s/)' % each.split("/")[0].encode() for each in MEASUREMENTS) + b")"
 )
@@ -52,18 +54,8 @@ class Columns:
         return np.asarray(self._progress[name])[indices]
 
 
-def _lines(path: Path) -> Iterator[bytes]:
-    """Yield the lines, without what a crash leaves behind: an unfinished last line, and unwritten blocks."""
-    if path.exists():
-        with path.open("rb", buffering=1 << 20) as file:
-            yield from (line for line in file if line[-1] == ord("\n") and 0 not in line and not line.isspace())
-
-
 def _parse(line: bytes, path: Path) -> Row:
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} has a line that is not JSON: {error}") from None
+    row = metrics_file.parse(path, line)
     if not (isinstance(row, dict) and "step" in row and set(map(type, row.values())) <= {int, float, type(None)}):
         raise InputError(f"{path} has a line that is not a row of numbers: {line[:80]!r}")
     return row
@@ -75,7 +67,7 @@ def read_measurements(path: Path) -> tuple[Columns, Row, int]:
 
     def measured() -> Iterator[Row]:
         nonlocal last, count
-        for last in _lines(path):
+        for last in metrics_file.lines(path):
             count += 1
             if _HAS_MEASUREMENT.search(last):
                 yield _parse(last, path)
@@ -93,7 +85,7 @@ def read_training(path: Path, row_count: int) -> Columns:
     stride = 1 << (max(row_count - 1, 0) // MOST_TRAINING_ROWS).bit_length()
 
     def thinned() -> Iterator[Row]:
-        lines = _lines(path)
+        lines = metrics_file.lines(path)
         earlier = islice(lines, max(row_count - 1, 0))
         while stretch := list(islice(earlier, stride)):
             trained = next((line for line in reversed(stretch) if b'"loss/' in line), stretch[-1])
@@ -112,7 +104,7 @@ def _peaks(text: bytes, row: Row) -> Row:
     """Find the highest value of the row's losses and gradient norm in these lines. NaN counts as the highest."""
     peaks = {}
     for key in (key for key in row if is_plotted_loss(key) or key == "grad_norm"):
-        # The search is twice as fast when its first character is rare, so the opening quote is checked last.
+        # The search is faster when its first character is rare, so the opening quote is checked last.
         name = re.escape(json.dumps(key).encode()[1:])
         numbers = re.findall(rb'%s(?<="%s): ?(null|-?\d+\.?\d*(?:e[+-]?\d+)?)' % (name, name), text)
         peaks[key] = math.nan if b"null" in numbers else max(map(float, numbers), default=math.nan)

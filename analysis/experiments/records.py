@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from ...data.shards.manifest import digest
 from ...data.tokenize.tokenizer_files import load_tokenizer
@@ -22,6 +21,7 @@ from ...train.dotted_keys import differences as changed_values
 from ...train.dotted_keys import flat, is_code_file
 from ...train.folder import RunFolder
 from ...train.recipe import TrainRecipe
+from ...yaml_files import read_yaml
 from .metrics import MEASUREMENTS, Columns, read_measurements, read_training
 from .sweep_index import SPEEDRUN_STAGES, Entry, read_index
 
@@ -44,13 +44,13 @@ _SHELL_TEXT = ("launch.setup", "launch.options", "launch.srun_options", "launch.
 
 def _read_sections(folder: RunFolder) -> dict[str, Any]:
     try:
-        stored = yaml.safe_load(folder.recipe.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        stored = read_yaml(folder.recipe, typed=True)
+    except (OSError, InputError) as error:
         # A recipe that holds a secret is private. A checkpoint has the same settings without the secret.
         if isinstance(error, PermissionError) and (saved := checkpoints_in(folder.checkpoints)):
             return Checkpoint(saved[max(saved)]).manifest.recipe
         raise InputError(f"cannot read {folder.recipe}: {error}") from None
-    require(isinstance(stored, dict) and "data" in stored, f"{folder.recipe} is not a recipe")
+    require("data" in stored, f"{folder.recipe} is not a recipe")
     return stored
 
 

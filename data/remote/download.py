@@ -75,6 +75,12 @@ class Download:
         """Yields the size of each file once it is whole."""
         folder.mkdir(parents=True, exist_ok=True)
         targets = {file: folder / _local_name(file) for file in self.sizes}
+        owners: dict[Path, str] = {}
+        for file, target in targets.items():
+            require(
+                owners.setdefault(target, file) == file,
+                f"two addresses that differ only in their scheme, user or query would both be copied to {target}",
+            )
         held = sum(each.stat().st_size for path in targets.values() for each in (path, _draft(path)) if each.exists())
         lacking, free = sum(self.sizes.values()) - held, shutil.disk_usage(folder).free
         require(

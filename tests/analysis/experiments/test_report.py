@@ -1,17 +1,27 @@
 import base64
+import json
+import re
+import shutil
+import subprocess
 import sys
 from html.parser import HTMLParser
+from itertools import chain
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from recorded_runs import record, record_grid
-from runs import rows, run
+from runs import VOCAB, rows, run
+from tokenizers import Tokenizer, models
 
-from ncp.analysis.experiments import figures
-from ncp.analysis.experiments.records import load_groups
+from ncp.analysis.experiments import figures, metrics
+from ncp.analysis.experiments.records import Run, load_groups
+from ncp.analysis.experiments.sweep_index import Entry, add_to_index
+from ncp.analysis.experiments.tables import scores_table
 from ncp.errors import InputError
+from ncp.launch.commands.compare import compare
 from ncp.launch.commands.report import report
+from ncp.model import user_code
 
 PLAIN = {"model.encoder_layers": 0, "model.concept_layers": 0, "model.routes": "none"}
 
@@ -122,3 +132,94 @@ def test_a_comparison_shows_training_and_each_source(tmp_path):
     plots = page_of(*runs).plots
     assert {"loss/ntp", "grad_norm", "one", "two"} <= set(plots["training"])
     assert {"code", "web", "one", "two"} <= set(plots["sources"])
+
+
+def test_stages_with_other_held_out_sets_get_curves_and_only_comparable_ones_a_gap(tmp_path):
+    pre = record(tmp_path / "pre", [4, 3])
+    anneal = record(tmp_path / "anneal", [3, 2.75], {"optim.lr": 1}, held_out="b")
+    sft = record(tmp_path / "sft", [2, 1], {"optim.lr": 2}, held_out="c")
+    page = page_of(pre, anneal, sft)
+    assert {"pre", "anneal", "sft"} <= set(page.plots["loss"]) and "Verdict" not in page.texts
+    assert {"3.0000", "2.7500", "1.0000", "The recipe of sft"} <= set(page.texts) and "ladder" not in page.plots
+
+    other = record(tmp_path / "other", [3, 2.5], {"optim.lr": 3}, held_out="b")
+    page = page_of(pre, anneal, other, sft)
+    assert {"pre", "anneal", "other", "sft"} <= set(page.plots["loss"])
+    assert {"Verdict", "Comparison with anneal", "-0.2500"} <= set(page.texts) and "-0.5000" not in page.texts
+    assert any("no gap or verdict for pre, sft" in text for text in page.texts)
+    assert "Verdict" not in page_of(pre, anneal, other, baseline="pre").texts
+    with pytest.raises(InputError, match="did you mean"):
+        page_of(pre, anneal, baseline="pree")
+
+
+def test_each_score_is_the_latest_of_its_benchmark_and_shows_its_step(tmp_path):
+    scores = {0: {10: {"eval/early": 0.2, "eval/late": 0.1}, 20: {"eval/late": 0.5}, 30: {"eval/late": 0.9}}}
+    scores[1] = {10: {"eval/early": 0.4, "eval/late": 0.1}, 20: {"eval/late": 0.7}}
+    for seed, by_step in scores.items():
+        folder = record(tmp_path / str(seed), [4, 3, 2], seed=seed)
+        lines = [json.dumps(row | by_step.get(row["step"], {})) + "\n" for row in rows(folder)]
+        (folder / "metrics.jsonl").write_text("".join(lines))
+    table = scores_table(load_groups([tmp_path / "0", tmp_path / "1"]))
+    assert table.rows == [["early", "0.3000", "step 10 of 30"], ["late", "0.6000", "step 20 of 30"]]
+
+
+def test_the_report_names_no_local_folder(tmp_path):
+    extra = {"eval/loss//home/alice/held-out": 1.0}
+    for name in "one", "two":
+        paths = [f"/home/alice/My Data/{name}/shards", "https://host/public/a.npy"]
+        changes = {"data.paths": paths, "run.dir": str(tmp_path / name), "launch.partition": "/scratch"}
+        record(tmp_path / name, [4, 3], changes, extra=extra)
+    names = {name: f"data.paths=/home/alice/My Data/{name}/shards" for name in ("one", "two")}
+    add_to_index(tmp_path, [Entry(name, group) for name, group in names.items()])
+    page = page_of(tmp_path, baseline=names["two"])
+    text = "\n".join(chain(page.texts, *page.plots.values()))
+    assert not re.search(f"alice|My Data|{tmp_path.name}|^/scratch", text, re.MULTILINE)
+    assert "['.../one/shards', 'https://host/public/a.npy']" in page.texts
+    assert {"data.paths=.../one/shards", "data.paths=.../two/shards"} <= set(page.plots["loss"])
+
+
+def test_a_long_log_is_thinned_as_it_is_read_and_keeps_spikes_and_measurements(tmp_path, monkeypatch):
+    monkeypatch.setattr(metrics, "MOST_TRAINING_ROWS", 16)
+    logged = [{"step": step, "tokens": step, "seconds": step, "loss/ntp": 1 / step} for step in range(1, 1001)]
+    for row in logged:
+        row |= {"grad_norm": 1.0, "my_grad_norm": 99.0} | ({"val/ntp": row["step"]} if row["step"] % 7 == 0 else {})
+    logged[300]["loss/ntp"], logged[500]["grad_norm"], logged[700]["grad_norm"] = 1e20, 7.5, None
+    folder = record(tmp_path / "a", [1], {"train.steps": 1000})
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in logged) + '{"step": 10')
+    long = Run(folder)
+    assert long.values("val/ntp").tolist() == list(range(7, 1001, 7)) and long.last_row == logged[-1]
+    stretches = [*(logged[:-1][start : start + 64] for start in range(0, 999, 64)), logged[-1:]]
+    assert long.steps("loss/ntp").tolist() == [stretch[-1]["step"] for stretch in stretches]
+    for key in "loss/ntp", "grad_norm":
+        peaks = [np.array([row[key] for row in stretch], dtype=float).max() for stretch in stretches]
+        np.testing.assert_array_equal(long.values(key), peaks)
+
+
+@pytest.mark.slow
+def test_reports_and_comparisons_do_not_import_pytorch(trained, tmp_path):
+    """It alone would take most of the memory that they may use."""
+    script = (
+        "import sys; from ncp.launch.cli import app; "
+        "[app([name, *sys.argv[1:]], standalone_mode=False) for name in ('compare', 'report')]; "
+        "sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, *trained], cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+def test_a_runs_code_is_not_run_even_if_its_recipe_trusts_it(shards, tmp_path, monkeypatch):
+    mark, code = tmp_path / "mark", tmp_path / "part.py"
+    code.write_text(f"from ncp.model.block import Block\nopen({str(mark)!r}, 'w').close()\nclass Mine(Block): pass\n")
+    part = {"model.parts.block.file": code, "model.parts.block.class_name": "Mine", "train.trust_code": True}
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCAB)}, "w0"))
+    words.save(tokenizer := str(tmp_path / "tokenizer.json"))
+    theirs = run(shards, tmp_path / "theirs", part | {"data.tokenizer": tokenizer})
+    copy = shutil.copytree(theirs, tmp_path / "copy")
+    mark.unlink()
+    monkeypatch.setattr(user_code, "_loaded", {})
+    monkeypatch.setattr(user_code, "_files", set())
+    compare([str(theirs), str(copy)])
+    page_of(theirs)
+    with pytest.raises(InputError, match="--trust-code"):
+        page_of(theirs, spans=True)
+    assert not mark.exists()

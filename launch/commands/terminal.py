@@ -1,3 +1,0 @@
-from ...redaction import harmless
-
-__all__ = ["harmless"]
