@@ -1,8 +1,7 @@
 # Adapts a model of laptop size, in under a minute on one CPU core. It needs data.paths or data.pairs, and
 #   train.init_from=THE_BASE
 adapt:
-  method: vq
-  method_lr: {vq: 3e-2, lora: 3e-2, full: 3e-3} # as tuned in docs/results.md
+  method: vq # its learning rate follows the base's size
 data:
   seq_len: 128
 train:

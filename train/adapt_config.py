@@ -13,7 +13,7 @@ LORA_TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
 class AdaptConfig:
     #: How to adapt `train.init_from`: `vq` (codebooks and prediction heads), `lora` or `full`; null is pretraining.
     method: str | None = None
-    #: Each method's learning rate, which stands for `optim.lr` unless you set that yourself.
+    #: Each method's learning rate, unless you set `optim.lr`. One that is left out follows the base's size.
     method_lr: dict[str, float] = field(default_factory=dict)
     #: LoRA's rank; null means the one whose number of parameters is nearest to that of `vq`.
     rank: int | None = None
@@ -21,6 +21,8 @@ class AdaptConfig:
     scale: float = 2.0
     #: The matrices of each block that LoRA adapts.
     targets: list[str] = field(default_factory=lambda: list(LORA_TARGETS))
+    #: Token ids whose rows of the embedding and head LoRA trains too. A run adds the special tokens in its pairs.
+    tokens: list[int] = field(default_factory=list)
     #: General text on which to measure forgetting; if it names no shards, what the base's own run held out.
     general: HeldOutConfig = field(default_factory=HeldOutConfig)
     #: Suites of `ncp eval` to run on the base and on the result, when the run ends.

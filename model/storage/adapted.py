@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ..weights import Weights, parameter_shapes
@@ -11,6 +12,8 @@ from .checkpoint import WEIGHTS, Checkpoint
 
 #: From peft's names for the parts of a LoRA layer. The layer computes base + scale * B A.
 LORA_BASE, LORA_A, LORA_B = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
+#: The parameter of the embedding or the head that is added to the rows of `adapt.tokens`.
+TOKEN_UPDATES = "token_updates"
 
 
 def is_adapted(stored: Checkpoint) -> bool:
@@ -22,6 +25,8 @@ class Adapted(Checkpoint):
         super().__init__(path)
         self._open_base, self._lock = open_base, threading.Lock()
         self._base: Weights | None = None
+        #: The manifest digests of the checkpoints that are being opened on top of this one.
+        self.descendants: frozenset[str] = frozenset()
 
     def base(self) -> Weights:
         """Found and checked on first use, since that reads all of it."""
@@ -38,6 +43,11 @@ class Adapted(Checkpoint):
         if kind != WEIGHTS or name in trained:
             return super().rows(name, shape, start, stop, kind)
         frozen = self.base().rows(name, shape, start, stop)
+        if (updates := f"{layer}.{TOKEN_UPDATES}") in trained:
+            places = torch.tensor(self.manifest.recipe["adapt"]["tokens"]) - start
+            is_inside = (places >= 0) & (places < stop - start)
+            values = super().rows(updates, trained[updates], 0, len(places))
+            return frozen.float().index_add(0, places[is_inside], values[is_inside])
         if layer + LORA_A not in trained:
             return frozen
         rank = trained[layer + LORA_A][0]

@@ -24,6 +24,7 @@ from ..weights import Weights, parameter_shapes
 from . import ncp_olmo3, ncp_pretrain
 from .card import model_card
 from .folder import CONFIG, INDEX, Format, ModelFolder, format_for
+from .lineage import write_lineage
 from .loading import context_length, dtype_of, open_model, verify_weights
 from .staging import filling
 from .stored_config import MODELLING, read_json
@@ -63,6 +64,7 @@ def export_model(
             exported = write_folder(folder, config, stored, context, ids, dtype, shard_bytes, loaded)
             if isinstance(stored, ModelFolder) and (stored.path / GENERATION_FILE).exists():
                 _keep_generation_settings(stored.path / GENERATION_FILE, folder / GENERATION_FILE)
+            write_lineage(folder, stored)
             card = model_card(stored, _exported(config), exported.model_type, exported.has_tokenizer)
             (folder / "README.md").write_text(redact(card), encoding="utf-8")
     except (OSError, SafetensorError) as error:

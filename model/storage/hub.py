@@ -10,7 +10,7 @@ from .folder import ADAPTER, CONFIG, INDEX, SINGLE, format_of, refuse_adapter, w
 from .stored_config import read_json
 
 #: No code and no pickles.
-FILES = [INDEX, *HUB_FILES]
+FILES = [INDEX, *HUB_FILES, "README.md", "lineage.json"]
 #: Our docs keep their files in these, so `runs/x` is a path even where there is no such folder.
 LOCAL_FOLDERS = ("runs", "exports", "checkpoints", "shards")
 

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 
 from ...errors import InputError
-from ...settings import one_of
+from ...settings import one_of, require
 from ..network import LanguageModel
 from ..user_code import trust
 from ..weights import build_empty, fill
@@ -82,10 +82,15 @@ def open_base(stored: Checkpoint, instead: str | Path | None = None) -> StoredMo
     base, run = stored.manifest.base, run_of(stored.path)
     assert base is not None
     faults = []
+    chain = (stored.descendants if isinstance(stored, Adapted) else frozenset()) | {stored.manifest.sha256}
     for place in places_of(base, run) if instead is None else [instead]:
         same_step = Path(place, "checkpoints", Path(base.path).name)  # a run may have gone on since
         try:
             found = open_model(same_step if same_step.is_dir() else place)
+            if isinstance(found, Adapted):
+                # A new run may have taken a deleted ancestor's path, and may itself be built on `stored`.
+                require(found.manifest.sha256 not in chain, f"{found.path} is not its ancestor")
+                found.descendants = chain
             if weights_digest(found.config, found) == base.digest:
                 return found
             faults.append(f"{found.path} has other weights")

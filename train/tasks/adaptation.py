@@ -6,7 +6,8 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from ...data.config import DataConfig
-from ...data.dataset import Batch, HeldOutSet, KeptTokenizer
+from ...data.dataset import Batch, DataSet, HeldOutSet, KeptTokenizer
+from ...data.pairs.pairs import Pairs
 from ...data.shards.corpus import Corpus, read_windows
 from ...data.shards.sources import Window, open_held_out
 from ...data.tokenize.tokenizer_files import refuse_other_tokenizer
@@ -16,27 +17,49 @@ from ...model.storage.loading import StoredModel
 from ...model.storage.manifest import BaseLosses, Manifest
 from ...model.weights import Weights
 from ...settings import require
-from ..datasets import changed_since, held_out_digest
+from ..datasets import changed_since, held_out_digest, inherited_by
 from ..distributed.ranks import Ranks
 from ..dotted_keys import described
 from ..history import changed_keys
 from ..monitoring.validation import Validator
 from ..objective import LanguageModelling
 from ..recipe import TrainRecipe
-from .adaptation_methods import adaptation_flops, build_adapted, first_values
+from .adaptation_methods import adaptation_flops, build_adapted, default_rates, first_values
 from .on_base import TaskOnBase
 from .pretraining import LanguageModelTask
 from .task import Say
 
 
 class Adaptation(TaskOnBase, LanguageModelTask):
-    fixed_keys = ("adapt.method", "adapt.rank", "adapt.scale", "adapt.targets")
+    fixed_keys = ("adapt.method", "adapt.rank", "adapt.scale", "adapt.targets", "adapt.tokens")
 
     def __init__(self, recipe: TrainRecipe) -> None:
         super().__init__(recipe)
         self.model = build_adapted(recipe.model, recipe.adapt)
         self.objective = LanguageModelling(recipe.model, recipe.loss)
         self.flops_per_token = adaptation_flops(recipe.model, recipe.adapt, recipe.data.seq_len)
+
+    @classmethod
+    def for_branch(cls, recipe: TrainRecipe, dataset: DataSet) -> TrainRecipe:
+        """Set the default learning rate from the base's size, and have LoRA train the pairs' special tokens."""
+        adapt, optim = recipe.adapt, recipe.optim
+        adapt = replace(adapt, method_lr=default_rates(recipe.model) | adapt.method_lr)
+        if not recipe.is_stated("optim.lr"):
+            optim = replace(optim, lr=adapt.method_lr[str(adapt.method)])
+        if adapt.method == "lora":
+            in_pairs = dataset.added_ids() if isinstance(dataset, Pairs) else []
+            adapt = replace(adapt, tokens=sorted({*adapt.tokens, *in_pairs}))
+        return replace(recipe, adapt=adapt, optim=optim)
+
+    @classmethod
+    def for_resume(cls, recipe: TrainRecipe, stored: Checkpoint) -> TrainRecipe:
+        """Keep the default learning rate and the trained tokens that the run began with."""
+        adapt, optim, before = recipe.adapt, recipe.optim, TrainRecipe.from_sections(stored.manifest.recipe)
+        if not recipe.is_stated("optim.lr") and adapt.method not in adapt.method_lr:
+            optim = replace(optim, lr=before.optim.lr)
+        tokens = before.adapt.tokens if set(adapt.tokens) <= set(before.adapt.tokens) else adapt.tokens
+        adapt = replace(adapt, method_lr=before.adapt.method_lr | adapt.method_lr, tokens=tokens)
+        return replace(recipe, adapt=adapt, optim=optim)
 
     @property
     def needs_base_later(self) -> bool:
@@ -51,7 +74,9 @@ class Adaptation(TaskOnBase, LanguageModelTask):
         if isinstance(parent, Checkpoint) and parent.manifest.before:  # it was adapted before
             self.before = replace(_located(parent), losses={})
         elif isinstance(parent, Checkpoint):
-            self.before = BaseLosses(asdict(parent.data_config()), held_out_digest(parent))
+            self.before = BaseLosses(
+                asdict(parent.data_config()), held_out_digest(parent), inherited=inherited_by(parent)
+            )
         self.general = ranks.from_leader(lambda: self._general_text(tokenizer, say))
 
     def resume(self, stored: Checkpoint, tokenizer: KeptTokenizer, ranks: Ranks, say: Say) -> None:
@@ -84,6 +109,8 @@ class Adaptation(TaskOnBase, LanguageModelTask):
         except InputError as error:
             raise InputError(f"adapt.general: {error}") from None
         refuse_other_tokenizer(tokenizer, opened.vocabulary.tokenizer)
+        if self.is_new:  # a resumed run keeps the text that its base was measured on
+            opened.vocabulary.refuse_other_start(tokenizer)
         windows = [Window(index, *place) for index, places in enumerate(opened.held_out.values()) for place in places]
         return HeldOutSet(list(opened.held_out), read_windows(windows, data.seq_len, vocab))
 
@@ -92,7 +119,8 @@ class Adaptation(TaskOnBase, LanguageModelTask):
             raise InputError("the base is not a run, so it has no held-out text")
         data = DataConfig.from_dict(self.before.data)
         require(not data.has_remote_shards, "the base's data is remote")  # nobody has asked this run to go there
-        corpus = Corpus(data, 0, self.recipe.model.vocab, chunk=self.recipe.model.chunk)
+        model = self.recipe.model
+        corpus = Corpus(data, 0, model.vocab, chunk=model.chunk, inherited=self.before.inherited)
         require(self.before.held_out in (None, corpus.held_out_identity()), changed_since(data))
         whole = corpus.held_out(0, 1)
         require(len(whole.tokens), "the base's run held nothing out")

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from ...extras import needed
 from ...model.config import ModelConfig
-from ...model.cost import flops_per_token
+from ...model.cost import flops_per_token, parameter_count
 from ...model.network import LanguageModel
 from ...model.parameters import InitialWeights, Rows, constant, declarations, declare
-from ...model.storage.adapted import LORA_A, LORA_B, LORA_BASE
+from ...model.storage.adapted import LORA_A, LORA_B, LORA_BASE, TOKEN_UPDATES
 from ...model.weights import Inheriting, Weights, build_empty, parameter_shapes
 from ...settings import require
 from ..adapt_config import AdaptConfig
+from .adaptation_tokens import train_token_rows
 
 #: The codebooks and the prediction heads, and whatever a quantiser or a forecast of the user's has.
 VQ_NAMES = (
@@ -24,6 +25,16 @@ VQ_NAMES = (
     "concepts.quantiser.",
     "concepts.forecast.",
 )
+#: The learning rates that were tuned on a base of this many parameters, in docs/results.md.
+TUNED_PARAMETERS, TUNED_RATES = 1_336_549, {"vq": 3e-2, "lora": 3e-2, "full": 3e-3}
+#: The rates of the 8.9B recipes, which are the usual ones for fine-tuning large models.
+LOWEST_RATES = {"vq": 2e-4, "lora": 2e-4, "full": 1e-5}
+
+
+def default_rates(config: ModelConfig) -> dict[str, float]:
+    """Return each method's learning rate: the tuned one, lowered in proportion as the base is larger."""
+    share = min(TUNED_PARAMETERS / parameter_count(config), 1)
+    return {method: max(float(f"{rate * share:.1e}"), LOWEST_RATES[method]) for method, rate in TUNED_RATES.items()}
 
 
 def vq_parameters(config: ModelConfig) -> int:
@@ -53,10 +64,14 @@ def build_adapted(config: ModelConfig, adapt: AdaptConfig) -> LanguageModel:
             parameter.requires_grad_(name.startswith(VQ_NAMES))
     elif adapt.method == "lora":
         require(_lora_layers(config, adapt), "no block has a matrix with a name in adapt.targets")
+        for token in adapt.tokens:
+            require(0 <= token < config.vocab, f"adapt.tokens has {token}, but the model has {config.vocab:,} ids")
         rank, peft = lora_rank(config, adapt), needed("peft")
         lora = peft.LoraConfig(r=rank, lora_alpha=adapt.scale * rank, target_modules=list(_lora_layers(config, adapt)))
         with torch.device("meta"):
             peft.inject_adapter_in_model(lora, model)
+            if adapt.tokens:
+                train_token_rows(model, adapt.tokens)
         for name, parameter in model.named_parameters():
             if name.endswith((LORA_A, LORA_B)):  # B A starts at zero
                 declare(parameter, _as_peft_starts_a if name.endswith(LORA_A) else constant(0))
@@ -70,7 +85,7 @@ def _as_peft_starts_a(rows: Rows) -> Tensor:
 
 def first_values(adapted: nn.Module, seed: int, base: Weights) -> Weights:
     def source(name: str) -> str | None:
-        return None if name.endswith((LORA_A, LORA_B)) else name.replace(LORA_BASE, ".")
+        return None if name.endswith((LORA_A, LORA_B, TOKEN_UPDATES)) else name.replace(LORA_BASE, ".")
 
     return Inheriting(base, InitialWeights(adapted, seed), source)
 
@@ -88,5 +103,6 @@ def adaptation_flops(config: ModelConfig, adapt: AdaptConfig, seq_len: int) -> f
     if adapt.method == "lora":
         layers = _lora_layers(config, adapt).items()
         sizes = (sum(shape) * (concept_share if name.startswith("concepts.") else 1) for name, shape in layers)
-        return whole.total - whole.matrices / 3 + 6 * lora_rank(config, adapt) * sum(sizes)
+        head_gradient = 2 * config.vocab * config.width if adapt.tokens else 0
+        return whole.total - whole.matrices / 3 + 6 * lora_rank(config, adapt) * sum(sizes) + head_gradient
     return whole.total
