@@ -10,8 +10,10 @@ from typing import Annotated
 import typer
 
 from ..errors import DEBUG_VARIABLE, InputError, is_debugging
+from ..redaction import safe_text
 from ..train.distributed.logs import stamped
 from ..train.distributed.signals import ignore_late_requests
+from ..train.out_of_memory import explaining_out_of_memory
 
 #: In the order of a project's life. Each is the function of its name in the module of its name.
 COMMANDS = "tokenize data plan fetch train submit sweep speedrun status compare report concepts eval generate export"
@@ -53,6 +55,7 @@ for name in COMMANDS.split():
 
 def _report(text: str) -> None:
     """Print to standard error. In a log that several ranks share, each line gets the time and the rank."""
+    text = safe_text(text)
     is_shared = os.environ.get("RANK", "").isdecimal() and not sys.stderr.isatty()
     print(stamped(text, int(os.environ["RANK"])) if is_shared else text, file=sys.stderr)
 
@@ -70,7 +73,8 @@ def main() -> None:
     faulthandler.enable(2)  # a crash in native code then shows Python's stack
     ignore_late_requests()
     try:
-        app(prog_name="ncp")
+        with explaining_out_of_memory("Choose a smaller model, batch or context"):
+            app(prog_name="ncp")
     except (InputError, OSError) as error:
         if is_debugging():
             _report(_traceback(error))

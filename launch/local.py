@@ -10,6 +10,8 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from ..train.distributed.signals import stop_requests
 from .config import LaunchConfig
@@ -40,6 +42,24 @@ def die_with(launcher: int) -> None:
     threading.Thread(target=follow, name="launcher", daemon=True).start()
 
 
+def child_command(arguments: Sequence[str]) -> list[str]:
+    """Return the command line of `ncp ARGUMENTS` as a child that ends when this process does, even after SIGKILL."""
+    # `python -m` imports from the working directory, which may be someone else's run, unless it is given -P.
+    options = [] if {"", os.getcwd()} & set(sys.path) else ["-P"]
+    return [sys.executable, *options, "-m", "ncp.launch.local", str(os.getpid()), *arguments]
+
+
+@contextmanager
+def reaping(children: Iterable[subprocess.Popen[bytes]]) -> Iterator[None]:
+    """However the block ends, kill the children that are in this collection by then, and wait for them."""
+    try:
+        yield
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
 def become_ranks(config: LaunchConfig, arguments: list[str]) -> None:
     """Returns if this process is a rank, or the only one. Otherwise it runs them, and exits as they do."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -62,17 +82,12 @@ def run_ranks(count: int, arguments: list[str]) -> int:
     }
     job = {"MASTER_ADDR": address, "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     shared = defaults | dict(os.environ) | job | {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-    command = [sys.executable, "-m", __name__, str(os.getpid()), *arguments]
+    command = child_command(arguments)
     workers: list[subprocess.Popen[bytes]] = []
-    with stop_requests() as stop:
-        try:
-            for rank in map(str, range(count)):
-                workers.append(subprocess.Popen(command, env=shared | {"RANK": rank, "LOCAL_RANK": rank}))
-            return _supervise(workers, stop)
-        finally:
-            for worker in workers:
-                worker.kill()
-                worker.wait()
+    with stop_requests() as stop, reaping(workers):
+        for rank in map(str, range(count)):
+            workers.append(subprocess.Popen(command, env=shared | {"RANK": rank, "LOCAL_RANK": rank}))
+        return _supervise(workers, stop)
 
 
 def _supervise(workers: list[subprocess.Popen[bytes]], stop: threading.Event) -> int:

@@ -1,28 +1,25 @@
 """How runs are doing, from their files and the queue. It writes nothing, takes no lock, and imports no PyTorch."""
 
 import json
-import mmap
 import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ..analysis.experiments.sweep_index import SPEEDRUN_STAGES, read_index
 from ..analysis.table import NOTHING, Table, number
 from ..errors import InputError
 from ..locking import FolderLock
-from ..model.storage.checkpoint import checkpoints_in
+from ..model.storage.checkpoint import MANIFEST, checkpoints_in
 from ..settings import require
 from ..train.distributed.logs import STAMP
 from ..train.folder import RunFolder
+from ..yaml_files import read_yaml
 from .slurm.options import parse
 from .slurm.queue import LOG, Job, log_path, my_jobs
 from .speedrun import stored
@@ -30,6 +27,8 @@ from .speedrun import stored
 #: What a run of a sweep prints goes here, when several run at once.
 SWEEP_LOG = "train.log"
 SQUEUE_SECONDS, LOG_TAIL_BYTES = 3, 1 << 16
+#: A folder that is no run is searched for runs down to this depth.
+SEARCH_DEPTH = 3
 _ERROR = re.compile(
     rf"^{STAMP}(?:\[rank\d+\]: )?(?:error: (.*)|([\w.]*(?:Error|Exception): .*)|(Not requeued: (?!the job was).*))",
     re.M,
@@ -42,7 +41,7 @@ class Status:
     path: str
     #: `run`, or `speedrun` for the whole of one, which has no steps and whose time left is its budget's.
     kind: str = "run"
-    #: `running`, `queued`, `paused`, `failed` or `finished`.
+    #: `running`, `queued`, `paused`, `failed`, `finished` or `unreadable`.
     state: str = "paused"
     #: The last that was logged or saved, and the run's last.
     step: int = 0
@@ -80,21 +79,6 @@ class Queue:
         return self._by_clusters[clusters].get(run.resolve() / "jobs")
 
 
-def _last_row(metrics: Path, having: bytes) -> dict[str, Any]:
-    """From the end of the file, without a line that is still being written."""
-    with (
-        suppress(OSError, ValueError),
-        metrics.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as text,
-    ):
-        end = text.rfind(b"\n")
-        while (place := text.rfind(having, 0, max(end, 0))) >= 0:
-            end = text.rfind(b"\n", 0, place)
-            with suppress(ValueError):
-                return dict(json.loads(text[end + 1 : text.find(b"\n", place)]))
-    return {}
-
-
 def _first_term(row: dict[str, Any], prefix: str) -> float | None:
     return next((value for key, value in row.items() if key.startswith(prefix) and key != "loss/total"), None)
 
@@ -115,10 +99,10 @@ class _Run:
         files = [self.folder.recipe, *([self.job / "recipe.yaml"] if self.job else [])]
         newest = max(filter(Path.is_file, files), key=lambda each: each.stat().st_mtime, default=None)
         try:
-            loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-            return dict(yaml.load(newest.read_bytes(), loader)) if newest else {}
-        except (yaml.YAMLError, TypeError, ValueError):
-            raise InputError(f"{newest} is not a recipe") from None
+            return read_yaml(newest, typed=True) if newest else {}
+        except PermissionError:  # It holds another user's secrets, but a checkpoint has a copy without them.
+            saved = checkpoints_in(self.folder.checkpoints)
+            return dict(json.loads((saved[max(saved)] / MANIFEST).read_bytes())["recipe"]) if saved else {}
 
     def logged_error(self) -> str | None:
         """In the last start of the newest log, unless the run has gone on since."""
@@ -138,20 +122,20 @@ class _Run:
     def status(self, queue: Queue) -> Status:
         folder = self.folder
         holder = folder.lock.holder()  # first, or a run that ends meanwhile would seem paused
-        about, row = folder.about(), _last_row(folder.metrics, b'"tokens_per_s"')
+        about, row = folder.about(), folder.last_row(b'"tokens_per_s"')
         found = Status(str(folder.path), checkpoints=list(checkpoints_in(folder.checkpoints)))
         saved, found.steps = max(found.checkpoints, default=0), self.recipe.get("train", {}).get("steps")
         found.step = max(row.get("step", 0), saved)
         found.loss, found.held_out_loss = (
             _first_term(row, "loss/"),
-            _first_term(_last_row(folder.metrics, b'"val/'), "val/"),
+            _first_term(folder.last_row(b'"val/'), "val/"),
         )
         found.tokens_per_s, found.mfu = row.get("tokens_per_s"), row.get("mfu")
         found.error = about.get("failure") or about.get("error")
         reached = saved if saved or holder or found.error else found.step  # its checkpoints may have been deleted
         if holder and holder[1]:
             found.state, found.job = "running", holder[0]
-        elif found.steps and reached >= found.steps and not about.get("failure"):
+        elif found.steps and reached >= found.steps and not (about.get("failure") or about.get("unscored")):
             found.state, found.error = "finished", None
         elif job := queue.job_of(folder.path, self.recipe):
             found.state, found.job = "running" if job.state == "RUNNING" else "queued", f"job {job.id}"
@@ -191,22 +175,57 @@ def _sweeps_in(path: Path) -> Iterator[list[Path]]:
             yield [folder / each.folder for each in entries]
 
 
-def statuses(paths: Sequence[str], queue: Queue) -> list[Status]:
-    found: dict[str, Status] = {}
-    for path in (Path(each).expanduser() for each in paths):
-        require(path.is_dir(), f"there is no run or sweep folder at {path}")
+#: These are what a damaged or hand-edited file can cause.
+_UNREADABLE = (InputError, OSError, ValueError, TypeError, KeyError, AttributeError)
+
+
+def _unreadable(path: Path, error: Exception) -> Status:
+    is_message = isinstance(error, InputError | OSError)
+    return Status(str(path), state="unreadable", error=str(error) if is_message else f"a file is damaged: {error!r}")
+
+
+def _run_at(path: Path, queue: Queue) -> Status:
+    try:
+        return _Run(path).status(queue)
+    except _UNREADABLE as error:
+        return _unreadable(path, error)
+
+
+def _statuses_at(path: Path, queue: Queue, depth: int = SEARCH_DEPTH) -> Iterator[Status]:
+    """Yield the rows of a run, a sweep or a speedrun, or else those of the folders below."""
+    try:
         sweeps, speedrun = list(_sweeps_in(path)), _speedrun_at(path)
         is_run = (path / "run.json").exists() or (path / "jobs").is_dir() or (path / SWEEP_LOG).exists()
-        require(sweeps or speedrun or is_run, f"{path} is neither a run's folder nor that of a sweep that has begun")
-        if speedrun:
-            found[speedrun.path] = speedrun
-        for runs in sweeps or [[path]] * is_run:
-            own = [_Run(each).status(queue) for each in runs]
-            if any(each.state == "running" and not str(each.job).startswith("job ") for each in own):
-                for each in own:  # a sweep on this machine will come to them
-                    is_waiting = each.state == "paused" and not (Path(each.path) / "jobs").exists()
-                    each.state = "queued" if is_waiting else each.state
-            found |= {each.path: each for each in own}
+        is_searched = depth > 0 and not (sweeps or speedrun or is_run)
+        below = sorted(each for each in path.iterdir() if each.is_dir()) if is_searched else []
+    except _UNREADABLE as error:
+        yield _unreadable(path, error)
+        return
+    if speedrun:
+        yield speedrun
+    for runs in sweeps or ([[path]] if is_run else []):
+        own = [_run_at(each, queue) for each in runs]
+        if any(each.state == "running" and not str(each.job).startswith("job ") for each in own):
+            for each in own:  # a sweep on this machine will come to them
+                is_waiting = each.state == "paused" and not (Path(each.path) / "jobs").exists()
+                each.state = "queued" if is_waiting else each.state
+        yield from own
+    for folder in below:
+        if not folder.name.startswith("."):
+            yield from _statuses_at(folder, queue, depth - 1)
+
+
+def statuses(paths: Sequence[str], queue: Queue) -> list[Status]:
+    """Return a row for each run in or below the paths. Paths without runs, as `runs/*` may match, are passed over."""
+    found: dict[Path, Status] = {}
+    for path in (Path(each).expanduser() for each in paths):
+        require(path.exists(), f"there is no run or sweep folder at {path}")
+        for each in _statuses_at(path, queue) if path.is_dir() else ():
+            found[Path(each.path).resolve()] = each
+    require(
+        found or not paths,
+        f"{', '.join(paths)} is neither a run's folder nor that of a sweep that has begun, and holds none",
+    )
     return list(found.values())
 
 

@@ -1,11 +1,13 @@
 """The run folder: its lock, its small files and its rows of metrics. Only the first rank writes these."""
 
 import json
-import math
 import re
 import socket
+import threading
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,15 @@ from ..errors import InputError
 from ..files import write_whole, writing
 from ..locking import FolderLock, Taken
 from ..model.storage.checkpoint import is_checkpoint
+from ..redaction import redact
+from ..yaml_files import read_yaml
+from . import metrics_file
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 #: NFS can take a minute to show another node's new file.
 VISIBLE_SECONDS = 90
+#: The thread that writes checkpoints also updates run.json.
+_describing = threading.Lock()
 
 
 #: A folder with one of these, and no run.json, holds someone's work: a run would write over it, or hide behind it.
@@ -80,10 +87,32 @@ class RunFolder:
             time.sleep(0.2)
 
     def describe(self, **facts: Any) -> None:
+        with _describing:
+            self._describe(facts)
+
+    def _describe(self, facts: dict[str, Any]) -> None:
         about = self.about()
-        updated = (about or {"version": FORMAT_VERSION, "id": uuid.uuid4().hex[:16], "has_saved": False}) | facts
+        updated = (about or {"version": FORMAT_VERSION, "id": _new_id(), "has_saved": False}) | redact(facts)
         if updated != about:
             write_whole(self._about, json.dumps(updated, indent=1) + "\n")
+
+    def renew_id_if_copied(self) -> None:
+        """Give a copy of a run an id of its own, so that the two do not log to one W&B run.
+
+        Call it before the recipe is rewritten. A folder that was renamed keeps its inode, and one on a file system that
+        numbers inodes per node keeps its path, so a folder is a copy only if both have changed.
+        """
+        about, inode = self.about(), self.path.stat().st_ino
+        is_copy = False
+        with suppress(InputError, OSError, KeyError, TypeError):  # A new run has no recipe yet.
+            original = RunFolder(read_yaml(self.recipe)["run"]["dir"])
+            if original.path.resolve() != self.path.resolve():
+                # Format 2 recorded no inode, so a copy of such a run is known by its original still being there.
+                is_copy = about["inode"] != inode if "inode" in about else original.about().get("id") == about["id"]
+        self.describe(inode=inode, id=_new_id() if is_copy else about["id"])
+
+    def write_recipe(self, text: str) -> None:
+        write_whole(self.recipe, text)
 
     def remote_facts(self) -> dict[str, Any] | None:
         """What an earlier start found out about remote shards. Without it, they are looked at again."""
@@ -96,32 +125,37 @@ class RunFolder:
         if facts and facts != self.remote_facts():
             write_whole(self._remote_facts, json.dumps(facts))
 
+    def lines(self) -> Iterator[bytes]:
+        """Yield the complete lines of metrics.jsonl, without parsing them."""
+        return metrics_file.lines(self.metrics)
+
+    def iter_rows(self) -> Iterator[dict[str, Any]]:
+        return (metrics_file.parse(self.metrics, line) for line in self.lines())
+
     def rows(self) -> list[dict[str, Any]]:
-        """Leaves out what a crash leaves behind: a last line without its end, and lines with unwritten blocks."""
-        lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip() and b"\0" not in line]
-        except ValueError as error:
-            raise InputError(f"{self.metrics} has a line that is not JSON: {error}") from None
+        return list(self.iter_rows())
+
+    def last_row(self, having: bytes = b"") -> dict[str, Any]:
+        """Return the last row whose line contains `having`, or an empty one. It reads from the end of the file."""
+        line = next((line for _, line in metrics_file.lines_backwards(self.metrics) if having in line), None)
+        return metrics_file.parse(self.metrics, line) if line else {}
 
     def forget_after(self, step: int) -> None:
-        """Drops the rows of steps that are about to be done again, and adds their number to `repeated_steps`."""
-        rows = self.rows()
-        if rows and rows[-1]["step"] > step:
-            self.describe(repeated_steps=self.about().get("repeated_steps", 0) + rows[-1]["step"] - step)
-        write_whole(self.metrics, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step))
+        """Drop the rows of steps that are about to be done again, and add their number to `repeated_steps`."""
+        if (repeated := self.last_row().get("step", 0) - step) > 0:
+            self.count_repeated_steps(repeated)
+        metrics_file.truncate_after(self.metrics, step)
+
+    def count_repeated_steps(self, count: int) -> None:
+        self.describe(repeated_steps=self.about().get("repeated_steps", 0) + count)
 
     def append(self, row: dict[str, Any]) -> None:
-        with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(_finite(row)) + "\n")
+        metrics_file.append(self.metrics, row)
 
-    def add_to_row(self, bare: dict[str, Any], values: dict[str, float]) -> None:
-        """To that of the step of `bare`, which stands in if the step has none."""
-        rows = {bare["step"]: bare} | {row["step"]: row for row in self.rows()}
-        rows[bare["step"]] = rows[bare["step"]] | _finite(values)
-        write_whole(self.metrics, "".join(json.dumps(rows[step]) + "\n" for step in sorted(rows)))
+    def add_to_row(self, bare: dict[str, Any], values: dict[str, float]) -> dict[str, Any]:
+        """Add values to the row of `bare`'s step without replacing any, and return it. `bare` stands in for no row."""
+        return metrics_file.add_to_row(self.metrics, bare, values)
 
 
-def _finite(row: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN, and strict readers refuse it."""
-    return {key: value if math.isfinite(value) else None for key, value in row.items()}
+def _new_id() -> str:
+    return uuid.uuid4().hex[:16]

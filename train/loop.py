@@ -7,25 +7,27 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from threading import Event
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+import torch.distributed as dist
 
 from ..errors import InputError
-from ..files import write_whole
 from ..kernels.backend import using_kernels
 from ..model.user_code import load_parts
 from ..settings import require
+from . import benchmark_progress
+from .caller import preserving_caller
 from .config import is_due
 from .distributed.logs import logging_as
 from .distributed.lookahead import Lookahead
-from .distributed.ranks import join_ranks
+from .distributed.ranks import Ranks, join_ranks
 from .distributed.signals import stop_requests
 from .folder import RunFolder
 from .micro_batches import batches_from
 from .monitoring.pacing import GarbageCollector, Stopwatch
 from .monitoring.profiling import StepProfiler
 from .monitoring.reporting import Reporter, say
+from .out_of_memory import TRAINING_ADVICE, describe_out_of_memory, explaining_out_of_memory, require_host_memory
 from .recipe import TrainRecipe
 from .start import Start, find_start, refuse_branch_in_place
 from .trainer import Trainer
@@ -34,34 +36,41 @@ from .trainer import Trainer
 MOST_NON_FINITE_STEPS = 20
 
 
+class Outcome(NamedTuple):
+    step: int
+    #: Whether the run has reached `train.steps`, with no benchmark left to score.
+    is_finished: bool
+
+
 def train(recipe: TrainRecipe, most_steps: int | None = None) -> int:
     """Starts or resumes a run, and returns the step that it reached.
 
-    This process is the only rank, or under torchrun one of them. It starts no others, which would lack whatever the
-    calling script has set up.
+    This process is the only rank, or one of those of torchrun or of the program's own process group. It starts no
+    others, which would lack whatever the calling script has set up.
     """
+    return train_with_outcome(recipe, most_steps).step
+
+
+def train_with_outcome(recipe: TrainRecipe, most_steps: int | None = None) -> Outcome:
+    recipe.refresh()
     require(
-        "RANK" in os.environ or recipe.ranks_asked_for == 1,
+        "RANK" in os.environ or dist.is_initialized() or recipe.ranks_asked_for == 1,
         f"launch.nproc is {recipe.ranks_asked_for}, but train() is one rank: start this script with torchrun",
     )
     recipe = replace(recipe, train=recipe.with_tokens_as_steps())
     load_parts(recipe.model)
     recipe.check()
     refuse_branch_in_place(recipe)
-    try:
-        with using_kernels(recipe.train.kernels):
-            return _train(recipe, most_steps)
-    except torch.OutOfMemoryError as error:
-        raise InputError(
-            f"{str(error).partition(' Including')[0].partition(' Of the')[0]} Lower train.micro_batch_size or set "
-            "train.recompute; ncp plan says what fits"
-        ) from None
+    # A branch may take parts from its parent.
+    seeds_generators = bool(recipe.model.parts or recipe.train.trust_code or recipe.eval.has_benchmarks)
+    with preserving_caller(seeds_generators), using_kernels(recipe.train.kernels):
+        return _train(recipe, most_steps)
 
 
-def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
+def _train(recipe: TrainRecipe, most_steps: int | None) -> Outcome:
     folder = RunFolder(str(recipe.run.dir))
     has_begun = Event()
-    with ExitStack() as stack:
+    with explaining_out_of_memory(TRAINING_ADVICE), ExitStack() as stack:
         stop = stack.enter_context(stop_requests())
         ranks = stack.enter_context(join_ranks(recipe.train.shard_size, recipe.train.timeout_minutes))
         stack.enter_context(logging_as(ranks.rank))
@@ -80,21 +89,33 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
         start = find_start(recipe, folder, ranks, tell)
         recipe, config = start.recipe, start.recipe.train
         last_step = min(config.last_step, start.step + (most_steps or config.steps))
-        if start.step >= last_step:
+        has_steps = start.step < last_step
+        is_unscored = ranks.from_leader(
+            partial(benchmark_progress.is_pending, folder, start.step, config.steps, recipe.eval.has_benchmarks)
+        )
+        if not has_steps:
             with ranks.together():
                 if ranks.is_leader and start.step == config.steps and start.resumed:
                     _take_back_extension(folder, start)
             with ranks.together():
                 require(not (failure := folder.about().get("failure")), str(failure))
-            limit = "train.steps" if start.step >= config.steps else "train.stop_at"
-            tell(f"{folder.path} is at step {start.step} already; raise {limit} to go on.")
-            return start.step
+            if not is_unscored:
+                limit = "train.steps" if start.step >= config.steps else "train.stop_at"
+                tell(f"{folder.path} is at step {start.step} already; raise {limit} to go on.")
+                return Outcome(start.step, start.step >= config.steps)
+            start = replace(start, optimizer=None)  # Scoring needs none, and its files may have been deleted.
 
+        with ranks.together():
+            _check_model_fits_host(start, ranks)
         trainer, reporter = Trainer(start, folder, ranks), None
         stack.callback(trainer.checkpoints.close)
         with ranks.together():
             if ranks.is_leader:
-                trainer.announce(folder, start)
+                folder.renew_id_if_copied()
+                if has_steps:
+                    trainer.announce(folder, start)
+                if is_unscored:  # W&B has closed the row of this step, and would drop another with its number.
+                    folder.count_repeated_steps(1)
                 has_begun.set()
                 reporter = stack.enter_context(Reporter(recipe, folder, trainer.step, trainer.objective.names[0]))
         del start  # and with it the files that it has open
@@ -103,10 +124,34 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> int:
         collector = GarbageCollector()
         stack.callback(collector.release)
 
-        _run(trainer, last_step, stop, reporter, profiler, collector)
-        ending = "Finished" if trainer.step == config.steps else "Paused"
-        tell(f"{ending} at step {trainer.step} of {config.steps}; the run is in {folder.path}.")
-        return trainer.step
+        if is_unscored:
+            tell(f"Scoring step {trainer.step}, whose benchmarks were interrupted.")
+            _score(trainer, stop, reporter)
+        if has_steps:
+            _run(trainer, last_step, stop, reporter, profiler, collector)
+        return _conclude(trainer, stop, tell)
+
+
+def _check_model_fits_host(start: Start, ranks: Ranks) -> None:
+    """On a CPU, a trained parameter takes at least 12 bytes with its gradient and momentum, and a frozen one 2."""
+    if ranks.device.type == "cpu":
+        needed = sum(each.numel() * (12 if each.requires_grad else 2) for each in start.task.model.parameters())
+        require_host_memory(needed * ranks.node_size / ranks.world)
+
+
+def _conclude(trainer: Trainer, stop: Event, tell: Callable[[str], None]) -> Outcome:
+    ranks, folder, steps = trainer.ranks, trainer.checkpoints.folder, trainer.recipe.train.steps
+    # An adaptation's benchmarks follow its last step, and must not start after a request to stop.
+    is_postponed = ranks.total(stop.is_set())[0] and trainer.step == steps and trainer.recipe.adapt.has_benchmarks
+    with ranks.together():
+        if is_postponed and ranks.is_leader:
+            benchmark_progress.end(folder, trainer.step)
+    is_unscored = ranks.from_leader(lambda: folder.about().get("unscored") is not None)
+    is_finished = trainer.step == steps and not is_unscored
+    tell(f"{'Finished' if is_finished else 'Paused'} at step {trainer.step} of {steps}; the run is in {folder.path}.")
+    if is_unscored:
+        tell("The benchmarks of this step are unfinished; the same command scores them.")
+    return Outcome(trainer.step, is_finished)
 
 
 def _note_error(folder: RunFolder, has_begun: Event, _: object, error: BaseException | None, __: object) -> None:
@@ -114,14 +159,16 @@ def _note_error(folder: RunFolder, has_begun: Event, _: object, error: BaseExcep
     with suppress(InputError, OSError):
         if isinstance(error, Exception) and (has_begun.is_set() or not folder.about()["has_saved"]):
             folder.lock.check()
-            folder.describe(error=str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")
+            text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+            folder.describe(error=describe_out_of_memory(error) or text)
 
 
 def _take_back_extension(folder: RunFolder, start: Start) -> None:
     """One that failed before it saved must not cost the finished run its result."""
-    if any(row["step"] > start.step for row in folder.rows()):
+    if folder.last_row().get("step", 0) > start.step:
         folder.lock.sign()
-        write_whole(folder.recipe, start.recipe.to_yaml())
+        folder.renew_id_if_copied()
+        folder.write_recipe(start.recipe.to_yaml())
         folder.forget_after(start.step)
         folder.describe(history=asdict(start.history), failure=None, error=None)
 
@@ -174,11 +221,7 @@ def _run(
                 _stop_if_diverged(trainer, row)
             if scores:
                 with stopwatch.paused():
-                    _save(trainer, wait=True)  # so that not even a crash in a benchmark costs a step, or comes again
-                    found = trainer.scores(stop.is_set)
-                    with ranks.together():
-                        if reporter is not None:
-                            reporter.add_scores(row, found)
+                    _score(trainer, stop, reporter)
             if logs or ranks.world == 1:  # where asking costs nothing, a late request need not wait a step
                 stopping, saving = map(bool, ranks.total(stop.is_set(), trainer.checkpoints.is_due(trainer.step)))
             if stopping and reporter is not None:
@@ -187,6 +230,25 @@ def _run(
                 _save(trainer, wait=False)
             collector.after_step(trainer.step)
     _save(trainer, wait=True)
+
+
+def _score(trainer: Trainer, stop: Event, reporter: Reporter | None) -> None:
+    """Run the benchmarks of the present step. It is marked and saved first, so that no interruption loses anything."""
+    ranks, folder, was_cut_short = trainer.ranks, trainer.checkpoints.folder, Event()
+
+    def is_stopping() -> bool:
+        if stop.is_set():
+            was_cut_short.set()
+        return was_cut_short.is_set()
+
+    ranks.from_leader(lambda: benchmark_progress.begin(folder, trainer.step))
+    _save(trainer, wait=True)
+    scores = trainer.scores(is_stopping)
+    unscored = trainer.step if ranks.total(was_cut_short.is_set())[0] else None
+    with ranks.together():
+        if reporter is not None:
+            reporter.add_scores({"step": trainer.step, "tokens": trainer.tokens, "seconds": trainer.seconds}, scores)
+            benchmark_progress.end(folder, unscored)
 
 
 def _stop_if_diverged(trainer: Trainer, row: dict[str, Any]) -> None:

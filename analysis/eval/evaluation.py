@@ -4,22 +4,25 @@ import json
 import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...data.shards.manifest import digest
 from ...errors import InputError
 from ...files import write_whole
 from ...model.inference.text import TextModel
 from ...model.storage.loading import StoredModel, build_model, context_length, open_model, placement, verify_weights
 from ...model.storage.tokenizer import model_tokenizer
+from ...redaction import redact, redact_settings
 from ...settings import require
 from ..benchmarks import FORMAT_VERSION, SEED, Results, run_tasks
 from .answers import BATCH_TOKENS
 from .passages import Passage, held_out_passages, shard_passages, text_passages
 from .perplexity import measure
+from .results_folder import check_is_free, claiming
 from .task_loading import choose, load_tasks
 from .worker_pool import WorkerPool
 
@@ -58,14 +61,15 @@ class Request:
 class Evaluation:
     """Making one finds all the faults that can be found without the weights."""
 
-    def __init__(self, request: Request) -> None:
-        self.request, out = request, request.out
-        require(
-            out is None or not out.exists() or (out.is_dir() and not any(out.iterdir())),
-            f"{out} exists and is not an empty folder; an evaluation overwrites nothing",
-        )
+    def __init__(self, request: Request, stored: StoredModel | None = None) -> None:
+        """`stored` is the request's model, if it is open already."""
+        self.request = request
         self.chosen = choose(request.suites, request.tasks, request.shots)
-        self.stored = open_model(request.model, request.trust_code)
+        self.stored = stored or open_model(request.model, request.trust_code)
+        options = replace(request, model=self.stored.path.resolve(), out=None, batch_tokens=0)
+        self.identity = digest([repr(options), repr(self.chosen)])
+        if request.out is not None:
+            check_is_free(request.out, self.identity)
         self.context = request.context or context_length(self.stored)
         is_needed = self.chosen.benchmarks or request.texts or request.tokenizer or self.stored.tokenizer
         self.tokenizer = model_tokenizer(self.stored, request.tokenizer) if is_needed else None
@@ -83,15 +87,23 @@ class Evaluation:
             )
             return held_out_passages(stored, tokenizer, request.limit)
         cut = self.context, request.limit
-        found = dict(shard_passages(path, stored, tokenizer, *cut, request.dtype) for path in request.shards)
+        named = [shard_passages(path, stored, tokenizer, *cut, request.dtype) for path in dict.fromkeys(request.shards)]
         for path in request.texts:
-            require(path not in found, f"{path} is named twice")
             assert tokenizer is not None
-            found[path] = text_passages(path, tokenizer, *cut, request.text_field)
+            named.append((path, text_passages(path, tokenizer, *cut, request.text_field)))
+        found: dict[str, Iterator[Passage]] = {}
+        for name, passages in named:
+            require(redact(name) not in found, f"{name} is named twice")
+            found[redact(name)] = passages
         return found
 
     def run(self, workers: WorkerPool) -> Results:
-        request, out = self.request, self._folder()
+        out = self._folder()
+        with claiming(out, self.identity) if out else nullcontext():
+            return self._measure(workers, out)
+
+    def _measure(self, workers: WorkerPool, out: Path | None) -> Results:
+        request = self.request
         results: Results = {
             "version": FORMAT_VERSION,
             "model": str(self.stored.path.absolute()),
@@ -128,9 +140,7 @@ class Evaluation:
     def _folder(self) -> Path | None:
         """Each example's output is kept even where no folder is named."""
         try:
-            if self.request.out is not None:
-                self.request.out.mkdir(parents=True, exist_ok=True)
-            elif self.tasks and self.request.keeps_samples:
+            if self.request.out is None and self.tasks and self.request.keeps_samples:
                 stem = f"{_file_name(Path(self.request.model).name)}-{time.strftime('%Y%m%d-%H%M%S')}"
                 for attempt in count(1):
                     with suppress(FileExistsError):
@@ -147,7 +157,7 @@ def _file_name(name: str) -> str:
 
 def _save(out: Path | None, results: Results) -> None:
     if out is not None:
-        write_whole(out / RESULTS_FILE, json.dumps(results, indent=2) + "\n")
+        write_whole(out / RESULTS_FILE, json.dumps(redact_settings(results), indent=2) + "\n")
 
 
 def evaluate(request: Request, ranks: "Ranks | None" = None) -> dict[str, Any] | None:
@@ -155,10 +165,16 @@ def evaluate(request: Request, ranks: "Ranks | None" = None) -> dict[str, Any] |
     if ranks is None:
         job = Evaluation(request)
         return job.run(WorkerPool(build_model(job.stored, *placement(None, request.precision))))
+    # All ranks open the model before the tasks load, since a run that is training may prune the checkpoint meanwhile.
+    opened = []
     with ranks.together():
-        first = Evaluation(request) if ranks.is_leader else None
-    path = ranks.from_leader(lambda: first and first.stored.path)  # a run may save another checkpoint meanwhile
+        if ranks.is_leader:
+            opened.append(open_model(request.model, request.trust_code))
+    path = ranks.from_leader(lambda: opened[0].path)
     with ranks.together():
-        stored = first.stored if first else open_model(Path(str(path)), request.trust_code)
+        stored = opened[0] if opened else open_model(path, request.trust_code)
+    with ranks.together():
+        first = Evaluation(request, stored) if ranks.is_leader else None
+    with ranks.together():
         workers = WorkerPool(build_model(stored, *placement(ranks.device, request.precision)), ranks)
     return workers.lead(lambda: first.run(workers) if first else None)

@@ -83,7 +83,12 @@ def scores_by_step(scores: dict[int, dict[str, float]]) -> Table:
     keys = list(dict.fromkeys(key for row in scores.values() for key in row))
     rows = [[f"{step:,}", *(number(row.get(key), ".4f") for key in keys)] for step, row in scores.items()]
     header = ["step", *(key.removeprefix("eval/") for key in keys)]
-    return Table("Checkpoints", header, rows, "They are in the run's metrics.jsonl now, and `ncp report` draws them.")
+    return Table(
+        "Checkpoints",
+        header,
+        rows,
+        "Those that the run's metrics.jsonl lacked are in it now, and `ncp report` draws them.",
+    )
 
 
 def evaluation_tables(results: Results) -> list[Table]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ...errors import InputError
 from ...extras import needed
 from ...settings import require, suggestion
-from .suites import Benchmark, is_task_file, load_suite
+from .suites import Benchmark, bundled_suites, is_task_file, load_suite
 
 
 class Chosen(NamedTuple):
@@ -33,6 +33,18 @@ def choose(suites: Sequence[str], tasks: Sequence[str], shots: int | None = None
         require(name not in chosen.benchmarks, f"two tasks are named {name}")
         chosen.benchmarks[name] = Benchmark(task, shots)
     return chosen
+
+
+def refuse_untrusted_files(suites: Sequence[str], tasks: Sequence[str], trust_code: bool) -> None:
+    """Refuse the task and suite files that a run names, unless they are trusted.
+
+    Any such file can run code, since lm-eval imports a task's functions and renders its templates without a sandbox.
+    """
+    files = [each for each in suites if each not in bundled_suites()] + list(filter(is_task_file, tasks))
+    require(
+        trust_code or not files,
+        f"the run's benchmark files can run code ({', '.join(files)}). If you trust them, pass --trust-code",
+    )
 
 
 @contextmanager
@@ -62,6 +74,8 @@ def find_tasks(benchmarks: Mapping[str, Benchmark], task_folder: str | Path | No
     """Checks their names, and reads none of their data. Returns lm-eval's manager of them."""
     harness = needed("lm_eval.tasks")
     _keep_libraries_quiet()
+    # lm-eval would fork a process for each core to bootstrap a standard error, and give all the work to one of them.
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")
     folder = None if task_folder is None else Path(task_folder).expanduser()
     require(folder is None or folder.is_dir(), f"there is no folder {folder}")
     manager = harness.TaskManager(include_path=folder, include_defaults=False)

@@ -14,6 +14,7 @@ from rich.progress import track
 
 from ...errors import InputError
 from ...model.network import LanguageModel
+from ...train.out_of_memory import describe_out_of_memory
 
 if TYPE_CHECKING:
     from ...train.distributed.ranks import Ranks
@@ -77,9 +78,10 @@ class WorkerPool:
                 return job(self.model)
         except InputError as error:
             return error
-        except torch.OutOfMemoryError:
-            return InputError("the GPU ran out of memory: lower --batch-tokens")
         except Exception as error:  # the other ranks would wait for this one
+            if describe_out_of_memory(error):
+                device = "GPU" if isinstance(error, torch.OutOfMemoryError) else "CPU"
+                return InputError(f"the {device} ran out of memory: lower --batch-tokens")
             if self.ranks is None:
                 raise
             return InputError(f"rank {self.ranks.rank} failed with {error!r}")

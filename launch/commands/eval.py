@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ...redaction import redact_settings, safe_print
 from .model_arguments import ComputeType, ModelName, RunCode, Suites, TaskFolder, Tasks, TokenizerName, TrustCode
 
 #: The other ranks wait while the first downloads a model.
@@ -85,9 +86,10 @@ def eval(
         results: Any = (score_checkpoints if checkpoints else evaluate)(request, ranks)
     if results is None:
         return
+    results = redact_settings(results)  # A task's config may hold the address of its data.
     if checkpoints:
         print(json.dumps(results, indent=2) if as_json else scores_by_step(results).text())
         return
     print(json.dumps(results, indent=2) if as_json else "\n\n".join(each.text() for each in evaluation_tables(results)))
     if results["out"] and not as_json:
-        print(f"\nThe results are in {results['out']}.")
+        safe_print(f"\nThe results are in {results['out']}.")

@@ -1,3 +1,4 @@
+from ...redaction import safe_print
 from .arguments import Overrides, RecipeName
 
 LOCAL_KEYS = ("launch.nproc=", "launch.cpu_nproc=")
@@ -16,7 +17,7 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     loaded = load_recipe(recipe, overrides or [])
     for_slurm = [text for text in overrides or [] if text.startswith("launch.") and not text.startswith(LOCAL_KEYS)]
     if for_slurm and not is_worker():
-        print(f"{' '.join(for_slurm)}: only ncp submit uses this, and ncp train runs on this machine alone.")
+        safe_print(f"{' '.join(for_slurm)}: only ncp submit uses this, and ncp train runs on this machine alone.")
     from ...train import loop
     from ..endings import ending_of
 
@@ -24,5 +25,5 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     if not is_worker():
         ending.check(loaded)
     become_ranks(loaded.launch, ["train", recipe, *(overrides or [])])
-    if loop.train(loaded) >= loaded.train.steps:
+    if loop.train_with_outcome(loaded).is_finished:
         ending.report(loaded)

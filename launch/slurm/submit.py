@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...analysis.eval.suites import BUNDLED as SUITES
 from ...errors import InputError
-from ...files import write_files
+from ...files import write_files, write_whole
 from ...model.storage.checkpoint import Checkpoint, Damaged, checkpoints_in
 from ...model.user_code import code_files, stored_name
 from ...settings import require
@@ -79,8 +79,8 @@ def submit(recipe: Recipe, dry_run: bool = False, check: bool = False) -> str:
         recipe.run.dir, recipe.train.stop_at, recipe.log.wandb_project = str(job / "run"), None, None
     try:
         job.mkdir(parents=True)
-        (job / SCRIPT).write_text(text, encoding="utf-8")
-        (job / "recipe.yaml").write_text(resolved_yaml(recipe, with_typed=True), encoding="utf-8")
+        write_whole(job / SCRIPT, text)
+        write_whole(job / "recipe.yaml", resolved_yaml(recipe, with_typed=True))
         _copy_code(PACKAGE, job / "ncp")
         shutil.copytree(SUITES, job / "ncp" / SUITES.relative_to(PACKAGE))
         write_files(job, code_files(recipe.model))

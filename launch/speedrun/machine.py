@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -19,9 +18,11 @@ from ...errors import InputError
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token
 from ...train.distributed.node import usable_gpus
+from ...train.distributed.signals import stop_requests
 from ...train.distributed.tuning import compiling_pays, cpu_can_compile
 from ...train.dotted_keys import flat, setting_text
 from ...train.folder import RunFolder
+from ..local import child_command, reaping
 from ..recipe import load_recipe
 from .design import ARMS, TOKENS_A_PARAMETER, Size, Speed
 
@@ -125,23 +126,23 @@ def _train_until(
     machine: Machine, keys: list[str], folders: list[RunFolder], log: Path, is_enough: Callable[[], bool]
 ) -> float:
     """Returns the seconds from the first start to the last exit."""
-    started, running = time.monotonic(), []
-    try:
+    started = time.monotonic()
+    running: list[subprocess.Popen[bytes]] = []
+    with stop_requests() as stop, reaping(running):
         with log.open("wb") as output:
             for worker, folder in zip(machine.workers, folders, strict=True):
-                command = [sys.executable, "-m", "ncp.launch", "train", *keys, f"run.dir={folder.path}"]
+                command = child_command(["train", *keys, f"run.dir={folder.path}"])
                 running.append(subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | worker))
-        while not is_enough():
-            if any(each.poll() is not None for each in running):
+        while not is_enough() and not stop.is_set():
+            if any(each.poll() is not None for each in running) and not stop.is_set():
                 last = log.read_text(errors="replace").strip().rpartition("\n")[2]
                 raise InputError(f"a short run to measure this machine failed: {last.removeprefix('error: ')}")
             time.sleep(0.2)
-        for process in running:
-            process.send_signal(signal.SIGTERM)
-        for process in running:
-            process.wait()
+        if not stop.is_set():
+            for process in running:
+                process.send_signal(signal.SIGTERM)
+            for process in running:
+                process.wait()
+        if stop.is_set():  # End as after Ctrl-C, which removes the temporary folder on the way out.
+            raise KeyboardInterrupt
         return time.monotonic() - started
-    finally:
-        for process in running:
-            process.kill()
-            process.wait()

@@ -13,6 +13,7 @@ from ...data.shards.corpus import Corpus
 from ...errors import InputError
 from ...extras import needed
 from ...locking import FolderLock
+from ...redaction import redact, safe_print
 from ...settings import require
 from ...train.monitoring.reporting import say
 from ..recipe import load_recipe
@@ -29,6 +30,7 @@ CHOSEN_KEYS = (
     *("train.stop_at", "train.start_step", "train.context_parallel", "model.width", "model.ffn_width"),
     *("model.encoder_layers", "model.concept_layers", "model.decoder_layers", "model.routes"),
 )
+MOST_HOURS = 365 * 24
 
 
 def _new_plan(hours: float, data: list[str], overrides: list[str], machine: Machine, folder: Path) -> Plan:
@@ -53,20 +55,23 @@ def _resumed(hours: float, data: list[str], overrides: list[str], folder: Path) 
     """Until something is tokenized or trained, another command gets a plan of its own."""
     if (plan := Plan.read(folder)) is None:
         return None
-    given = [("--data", plan.data, data), ("the settings", sorted(plan.overrides), sorted(overrides))]
+    given = [
+        ("--data", redact(plan.data), redact(data)),
+        ("the settings", sorted(redact(plan.overrides)), sorted(redact(overrides))),
+    ]
     is_same = plan.hours == hours and all(then == now for _, then, now in given)
     if not (is_same or text.has_tokens(folder) or (folder / SEARCH).exists()):
         return None
     for name, then, now in given:
         require(then == now, f"{folder} was begun with {name} {' '.join(then) or 'unset'}: give that, or another --out")
-    return replace(plan, hours=hours, error=None)
+    return replace(plan, hours=hours, data=data, overrides=overrides, error=None)  # The stored plan has no secrets.
 
 
 def speedrun(
     hours: float, data: Sequence[str], overrides: Sequence[str], folder: Path, price: float | None, dry_run: bool
 ) -> bool:
     """Returns whether it came to its end."""
-    require(0 < hours < math.inf, f"--hours must be above 0, not {hours}")
+    require(0 < hours <= MOST_HOURS, f"--hours must be above 0 and at most {MOST_HOURS:,} (a year), not {hours:g}")
     require(price is None or 0 <= price < math.inf, f"--price is that of one hour of this machine, not {price}")
     for each in overrides:
         require(each.find("=") > 0, f"an override is written key=value, not {each!r}; name the data with --data")
@@ -126,6 +131,6 @@ def _carry_out(plan: Plan, folder: Path, machine: Machine) -> bool:
         raise
     finally:
         stages.tick()
-    print("", *(textwrap.fill(each, 110) + "\n" for each in paragraphs), sep="\n")
-    print(f"It took {plan.spent_seconds / 3600:.2f} of {plan.hours:g} hours. The report is {path}")
+    safe_print("", *(textwrap.fill(each, 110) + "\n" for each in paragraphs), sep="\n")
+    safe_print(f"It took {plan.spent_seconds / 3600:.2f} of {plan.hours:g} hours. The report is {path}")
     return True

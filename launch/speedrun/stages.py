@@ -222,6 +222,8 @@ def final_loss(run: Run) -> float:
 
 def _step_seconds(run: PlannedRun) -> float:
     """Without the first rows, which compile."""
-    rows = RunFolder(str(run.recipe.run.dir)).rows()
-    first = rows[0] if len(rows) > 1 else {"seconds": 0, "step": 0}
-    return (rows[-1]["seconds"] - first["seconds"]) / (rows[-1]["step"] - first["step"])
+    folder = RunFolder(str(run.recipe.run.dir))
+    first, last = next(folder.iter_rows()), folder.last_row()
+    if first == last:
+        first = {"seconds": 0, "step": 0}
+    return (last["seconds"] - first["seconds"]) / (last["step"] - first["step"])

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ...errors import InputError
 from ...files import write_whole
+from ...redaction import redact
 from ...settings import require
 
 FORMAT_VERSION = 2
@@ -29,4 +30,4 @@ def read_plan(folder: Path, build: Callable[[dict[str, Any]], Built]) -> Built |
 
 
 def write_plan(folder: Path, values: dict[str, Any]) -> None:
-    write_whole(folder / PLAN, json.dumps({"version": FORMAT_VERSION, **values}, indent=1) + "\n")
+    write_whole(folder / PLAN, json.dumps({"version": FORMAT_VERSION, **redact(values)}, indent=1) + "\n")

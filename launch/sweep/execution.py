@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from ...train.dotted_keys import described, differences
 from ...train.folder import RunFolder
 from ...train.history import names_its_parent
 from ...train.monitoring.reporting import say
+from ..local import child_command, reaping
 from ..slurm import submit as slurm
 from ..status import SWEEP_LOG
 from .planner import PlannedRun, Shards
@@ -30,7 +30,8 @@ def saved_step(run: PlannedRun) -> int:
 
 
 def is_finished(run: PlannedRun) -> bool:
-    return saved_step(run) >= run.recipe.train.last_step
+    is_at_end = saved_step(run) >= run.recipe.train.last_step
+    return is_at_end and RunFolder(str(run.recipe.run.dir)).about().get("unscored") is None
 
 
 def _changes(run: PlannedRun) -> list[str]:
@@ -75,15 +76,19 @@ def refuse_changed(run: PlannedRun, shards: Shards) -> None:
 
 def plan_table(runs: list[PlannedRun], models: list[ModelConfig]) -> Table:
     rows, total = [], 0.0
+    costs: dict[str, tuple[int, float]] = {}
     for run, model in zip(runs, models, strict=True):
         recipe = run.recipe
         tokens = recipe.train.steps * recipe.tokens_a_step
-        total += (flops := tokens * flops_per_token(model, recipe.data.seq_len).total)
+        if (key := repr((model, recipe.data.seq_len))) not in costs:  # Counting builds the model, which is slow.
+            costs[key] = parameter_count(model), flops_per_token(model, recipe.data.seq_len).total
+        parameters, token_flops = costs[key]
+        total += (flops := tokens * token_flops)
         layers = f"{model.encoder_layers}/{model.concept_layers}/{model.decoder_layers}"
-        sizes = short_count(parameter_count(model)), short_count(tokens), f"{flops:.3g}"
+        sizes = short_count(parameters), short_count(tokens), f"{flops:.3g}"
         state = (
             "finished"
-            if saved_step(run) >= recipe.train.steps
+            if saved_step(run) >= recipe.train.steps and is_finished(run)
             else f"step {saved_step(run):,} of {recipe.train.steps:,}"
         )
         state = "diverged" if has_diverged(run) else state
@@ -102,7 +107,7 @@ def submit_all(runs: list[PlannedRun]) -> None:
 
 def _start(run: PlannedRun, worker: dict[str, str] | None) -> subprocess.Popen[bytes]:
     """Each run has a process of its own, so that one that fails or fills a GPU leaves the others unharmed."""
-    command = [sys.executable, "-m", "ncp.launch", "train", *run.arguments]
+    command = child_command(["train", *run.arguments])
     if worker is None:
         return subprocess.Popen(command)
     folder = Path(str(run.recipe.run.dir))
@@ -129,7 +134,7 @@ def run_on(
     """
     waiting, free, dropped = list(enumerate(runs, 1)), list(workers), set()
     running: dict[subprocess.Popen[bytes], tuple[PlannedRun, dict[str, str] | None]] = {}
-    with stop_requests() as stop:
+    with stop_requests() as stop, reaping(running):
         while (waiting or running) and not stop.is_set():
             watch([run for run, _ in running.values()])
             if waiting and free:

@@ -194,6 +194,11 @@ def test_bad_input_is_not_tried_again(start, tmp_path):
     assert "nowhere" in log and "mend the error above" in log and "Traceback" not in log
 
 
+def test_a_run_that_diverges_after_a_checkpoint_fails_once(start, tmp_path):
+    log = start({"optim.lr": 1e12, "checkpoint.every": 1}).ends("FAILED")
+    assert "Not requeued: the run diverged" in log and saved_steps(tmp_path / "run")
+
+
 def test_a_crash_that_repeats_is_tried_a_few_times(start):
     log = start({"launch.setup": "python=false", "launch.retries": 1}).ends("FAILED", attempts=2)
     assert "2 attempt(s) in a row ended without a new checkpoint" in log

@@ -97,6 +97,40 @@ def test_slurm_says_what_is_queued_and_its_log_what_went_wrong(copy, tmp_path, m
     assert status(copy)["state"] == "failed" and "no such \\x1b[2J shard" in command("status", copy)
 
 
+def test_a_folder_of_runs_gives_every_row_though_one_is_damaged(paused, tmp_path):
+    for name in "a", "b", "group/c", "d":
+        shutil.copytree(paused, tmp_path / name)
+    (tmp_path / "b/run.json").write_text("")
+    (tmp_path / "d/recipe.yaml").write_text("train: 3")
+    (tmp_path / "notes.txt").touch()
+    (tmp_path / "empty").mkdir()
+    expected = {"a": "paused", "b": "unreadable", "d": "unreadable", "group/c": "paused"}
+    for arguments in [tmp_path], list(tmp_path.iterdir()):
+        assert {os.path.relpath(each["path"], tmp_path): each["state"] for each in status(*arguments)} == expected
+    assert "b/run.json" in command("status", tmp_path)
+
+
+def test_a_recipe_that_only_its_owner_may_read_leaves_the_row_as_it_is(copy, monkeypatch):
+    def refuse(path, typed):
+        raise PermissionError(path)
+
+    expected = status(copy)
+    monkeypatch.setattr("ncp.launch.status.read_yaml", refuse)
+    assert status(copy) == expected
+
+
+def test_errors_and_names_show_no_secret_and_no_escape_code(shards, tmp_path, monkeypatch, capsys):
+    def fail(*_):
+        raise OSError("cannot reach https://alice:PASSW0RD@host/part.npy?signature=T0KEN \x1b[2J")
+
+    monkeypatch.setattr(Trainer, "train_on", fail)
+    with pytest.raises(OSError, match="cannot reach"):
+        run(shards, tmp_path, {"run.name": "red\x1b[31m"})
+    shown = capsys.readouterr().out + command("status", tmp_path) + command("status", tmp_path, "--json")
+    assert "red\\x1b[31m" in shown and "https://host/part.npy" in shown and "\x1b" not in shown
+    assert not any(secret in shown + (tmp_path / "run.json").read_text() for secret in ("PASSW0RD", "T0KEN"))
+
+
 def test_a_sweep_lists_all_its_runs(paused, tmp_path):
     shutil.copytree(paused, tmp_path / "a")
     add_to_index(tmp_path, [Entry("a", "a"), Entry("b", "b")])

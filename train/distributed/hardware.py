@@ -78,6 +78,14 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 32 << 20)  # the most that it allows
 
 
+def release_freed_memory() -> None:
+    """Undo `keep_freed_memory`. The threshold becomes the largest that glibc would have reached by itself."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, libc = -1, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 64 << 20)
+        libc.malloc_trim(0)
+
+
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """From the data sheet for a known GPU in bf16; otherwise the best of many large matmuls here."""

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ...redaction import safe_text
 from .logs import stamped
 
 
 def log_error(text: str, rank: int) -> None:
     """Write to standard error in one call, without Python's buffer, whose lock a hung thread may hold."""
     with suppress(OSError):
-        os.write(2, f"{stamped(text, rank)}\n".encode(errors="replace"))
+        os.write(2, f"{stamped(safe_text(text), rank)}\n".encode(errors="replace"))
 
 
 def stack_of(thread: threading.Thread) -> str:

@@ -3,6 +3,7 @@
 import math
 import os
 import socket
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -66,7 +67,7 @@ class Ranks:
         self.mesh = init_device_mesh(self.device.type, (self.replicas, shards), mesh_dim_names=("replica", "shard"))
         self.shard_group = self.mesh.get_group("shard")
         for group in self.mesh.get_all_groups():
-            if self._timeout is not None:  # a mesh's groups do not inherit it
+            if self._timeout is not None and group is not dist.group.WORLD:  # a mesh's groups do not inherit it
                 group.set_timeout(self._timeout)
         self.watchdog.groups += self.mesh.get_all_groups()
 
@@ -143,7 +144,7 @@ def _device() -> torch.device:
     host = socket.gethostname()
     if not usable_gpus():
         return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, count = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device()), torch.cuda.device_count()
     require(index < count, f"launch.nproc is more than the {count} GPUs of {host}")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
@@ -177,22 +178,54 @@ def _meet(rank: int, world: int, patience: timedelta) -> dist.Store:
     return dist.PrefixStore(name, store)
 
 
+def _callers_store(device: torch.device) -> dist.Store:
+    """Return a part of the store of the calling program's process group that no earlier run has used."""
+    require(
+        device.type == "cpu" or "nccl" in dist.get_backend_config(),
+        f"this program's process group uses {dist.get_backend()}, and training on GPUs needs nccl",
+    )
+    store = dist.distributed_c10d._get_default_store()
+    return dist.PrefixStore(f"ncp/run-{store.add(f'ncp/runs-of-rank-{dist.get_rank()}', 1)}", store)
+
+
 @contextmanager
 def join_ranks(shard_size: int | str | None = None, timeout_minutes: float = 30) -> Iterator[Ranks]:
-    """Joins the job that torchrun describes in the environment; without one, this process is the job."""
-    device, watchdog = _device(), Watchdog(timeout_minutes)
-    rank, world = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if "RANK" in os.environ else (0, 1)
+    """Join the job, which is the first of these that exists.
+
+    It is the calling program's process group, which stays open afterwards; the ranks that torchrun describes in the
+    environment; or this process alone.
+    """
+    device, watchdog, is_borrowed = _device(), Watchdog(timeout_minutes), dist.is_initialized()
+    if is_borrowed:
+        rank, world = dist.get_rank(), dist.get_world_size()
+    else:
+        rank, world = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if "RANK" in os.environ else (0, 1)
     allow_sockets(world)
     if device.type == "cuda":
         keep_compiler_caches_local()
         use_expandable_segments(device)
     # Should the watchdog fail, NCCL ends the job. Ranks wait in it for no longer than another takes to compile.
     timeout = timedelta(minutes=2 * watchdog.slow_minutes) if device.type == "cuda" else NEVER
-    store = _meet(rank, world, timedelta(minutes=watchdog.slow_minutes)) if world > 1 else dist.HashStore()
+    if world == 1:
+        store: dist.Store = dist.HashStore()
+    else:
+        store = _callers_store(device) if is_borrowed else _meet(rank, world, timedelta(minutes=watchdog.slow_minutes))
     options: dict[str, Any] = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
+
+    def leave() -> None:
+        if not is_borrowed:
+            dist.destroy_process_group()
+            return
+        for group in dict.fromkeys(watchdog.groups):
+            if group is not dist.group.WORLD:
+                dist.destroy_process_group(group)
+
     try:
         with watchdog.watching(store, rank, world):
-            dist.init_process_group(store=store, rank=rank, world_size=world, timeout=timeout, **options)
+            if not is_borrowed:
+                hook = sys.excepthook  # PyTorch wraps it anew for each process group.
+                dist.init_process_group(store=store, rank=rank, world_size=world, timeout=timeout, **options)
+                sys.excepthook = hook
             ranks = Ranks(device, shard_size, timeout, watchdog)
             yield ranks
             watchdog.enter("the end", slow=True)
@@ -201,6 +234,6 @@ def join_ranks(shard_size: int | str | None = None, timeout_minutes: float = 30)
     except BaseException as error:
         # With a peer dead, NCCL's teardown can wait for ever.
         if dist.is_initialized() and (world == 1 or isinstance(error, InputError)):
-            dist.destroy_process_group()
+            leave()
         raise
-    dist.destroy_process_group()
+    leave()

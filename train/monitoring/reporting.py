@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from ...redaction import safe_text
 from ..distributed.logs import for_log
 from ..folder import RunFolder
 from ..recipe import TrainRecipe
@@ -15,6 +16,7 @@ from .wandb_log import WandbLog
 
 def say(text: str) -> None:
     """Print a message. During training, each line that does not go to a terminal gets the time and the rank."""
+    text = safe_text(text)
     with suppress(OSError):  # Ctrl-C also ends a `tee` behind us, and the save must still happen
         print(text if sys.stdout.isatty() else for_log(text), flush=True)
 

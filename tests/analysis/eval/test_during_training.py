@@ -2,10 +2,16 @@
 
 import json
 import math
+import os
+import random
 import shutil
+import signal
 import sysconfig
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -14,8 +20,10 @@ from runs import on_ranks, results, rows, saved_state
 from stored_models import command, text_model
 
 from ncp.analysis.benchmarks import run_benchmarks
+from ncp.analysis.eval.evaluation import Evaluation, Request, evaluate
 from ncp.analysis.eval.suites import load_suite
 from ncp.analysis.eval.task_loading import find_tasks
+from ncp.analysis.eval.worker_pool import WorkerPool
 from ncp.errors import InputError
 from ncp.launch import load_recipe
 from ncp.model import TextModel
@@ -77,7 +85,7 @@ def test_scores_are_those_of_the_checkpoints_and_leave_training_as_it_is(project
 
 def test_checkpoints_take_the_runs_own_benchmarks_and_wait_for_its_job(scored, tmp_path):
     run = shutil.copytree(scored, tmp_path / "run")
-    found = json.loads(command("eval", run, "--checkpoints", "--limit", 3, "--json"))
+    found = json.loads(command("eval", run, "--checkpoints", "--limit", 3, "--json", "--trust-code"))
     assert set(found["4"]) == {"eval/quiz@3", "eval/quiz/pick@3", "eval/quiz/last_word@3"}
     assert scores(run)[4] == scores(scored)[4] | found["4"]
     (folder := RunFolder(run)).claim()
@@ -86,6 +94,104 @@ def test_checkpoints_take_the_runs_own_benchmarks_and_wait_for_its_job(scored, t
     folder.lock.release()
     with pytest.raises(InputError, match="does not go with --shots"):
         command("eval", run, "--checkpoints", "--shots", 2)
+
+
+def test_checkpoints_run_the_files_that_a_run_names_only_if_trusted(project, tmp_path):
+    task, mark = Path(write_task(tmp_path, "pick")), tmp_path / "ran"
+    task.write_text(task.read_text().replace("'{{question}}:'", "!function helper.text"))
+    (tmp_path / "helper.py").write_text(f"def text(doc):\n    open({str(mark)!r}, 'w').close()\n    return 'a'\n")
+    train(load_recipe("tiny", keys(project, tmp_path / "run", f"eval.tasks={task}", "train.steps=1")))
+    mark.unlink()
+    with pytest.raises(InputError, match=r"pick\.yaml.*--trust-code"):
+        command("eval", tmp_path / "run", "--checkpoints")
+    assert not mark.exists()
+    command("eval", tmp_path / "run", "--checkpoints", "--trust-code")
+    assert mark.exists()
+
+
+def test_checkpoints_replace_no_score(scored, tmp_path):
+    run = shutil.copytree(scored, tmp_path / "run")
+    command("eval", run, "--checkpoints", "--trust-code", "--precision", "bf16")
+    other = write_suite(tmp_path, "quiz", [write_task(tmp_path, "pick", examples=3)])
+    command("eval", run, "--checkpoints", "--suite", other)
+    for step, before in scores(scored).items():
+        after = scores(run)[step]
+        assert before.items() <= after.items() and after.keys() - before.keys() == {f"{key}@bf16" for key in before}
+
+
+def interrupt_benchmarks(patch, run, step, interruption):
+    real = WorkerPool._work
+
+    def work(pool, job):
+        if rows(run)[-1]["step"] == step:
+            interruption()
+        return real(pool, job)
+
+    patch.setattr(WorkerPool, "_work", work)
+
+
+def stop():
+    signal.raise_signal(signal.SIGTERM)
+
+
+def crash():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("step", "interruption"), [(5, stop), pytest.param(2, crash, marks=pytest.mark.slow)])
+def test_the_same_command_finishes_interrupted_benchmarks(project, scored, tmp_path, monkeypatch, step, interruption):
+    recipe = load_recipe("tiny", keys(project, tmp_path, f"eval.suites={project}/quiz.yaml", "eval.every=2"))
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        interrupt_benchmarks(patch, tmp_path, step, interruption)
+        train(recipe)
+    assert step not in scores(tmp_path) and "paused" in command("status", tmp_path)
+    for path in tmp_path.glob("checkpoints/step-00000005/optimizer*"):
+        path.unlink()
+    train(recipe)
+    assert results(tmp_path) == results(scored) and "finished" in command("status", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_benchmark_that_keeps_crashing_does_not_keep_the_run_from_going_on(project, tmp_path, monkeypatch):
+    recipe = load_recipe("tiny", keys(project, tmp_path, f"eval.suites={project}/quiz.yaml", "eval.every=4"))
+    interrupt_benchmarks(monkeypatch, tmp_path, 4, crash)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            train(recipe)
+    assert train(recipe) == 5 and list(scores(tmp_path)) == [5]
+
+
+def test_a_bootstrapped_metric_forks_nothing_and_leaves_the_callers_state(project, tmp_path, monkeypatch):
+    task = write_task(tmp_path, "last_word", metric_list=[{"metric": "perplexity", "aggregation": "perplexity"}])
+    monkeypatch.delenv("DISABLE_MULTIPROC", raising=False)
+    monkeypatch.setattr(os, "fork", crash)
+    recipe = load_recipe("tiny", keys(project, tmp_path / "run", f"eval.tasks={task}", "train.steps=1"))
+    random.seed(5), np.random.seed(5)
+    train(recipe)
+    assert (random.random(), np.random.rand()) == (random.Random(5).random(), np.random.RandomState(5).rand())
+    assert list(scores(tmp_path / "run")) == [1] and "DISABLE_MULTIPROC" not in os.environ
+
+
+def test_evaluations_share_no_folder_and_an_interrupted_one_can_be_repeated(project, scored, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    request = Request(scored, suites=[str(project / "quiz.yaml")], out=out)
+    rival, real = Evaluation(replace(request, limit=2)), WorkerPool._work
+
+    def work(pool, job):
+        with pytest.raises(InputError, match="another job"):
+            rival.run(pool)
+        return crash() if (out / "results.json").exists() else real(pool, job)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(WorkerPool, "_work", work)
+        evaluate(request)
+    with pytest.raises(InputError, match="overwrites nothing"):
+        evaluate(rival.request)
+    finished = evaluate(request)
+    with pytest.raises(InputError, match="overwrites nothing"):
+        rival.run(WorkerPool(TextModel.load(scored).model))
+    assert json.loads((out / "results.json").read_text()) == finished and finished["finished"]
+    assert sorted(os.listdir(out)) == ["01-quiz-last_word.jsonl", "02-quiz-pick.jsonl", "results.json"]
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from ncp.errors import InputError
 from ncp.launch.cli import app
 from ncp.launch.recipe import load_recipe
 from ncp.launch.slurm.submit import is_queued, queued_job, submit
+from ncp.train.folder import RunFolder
 
 AWKWARD = """a "b" it's $HOME $(touch oops) `touch oops` ${x} #1 100%"""
 STAND_INS = {
@@ -248,6 +249,28 @@ def job(shards, tmp_path, fake_slurm, monkeypatch):
         return tmp_path / AWKWARD / ("checks" if check else "jobs") / "1"
 
     return job
+
+
+@pytest.mark.parametrize(
+    ("facts", "status", "is_requeued"),
+    [
+        ({"failure": "the run diverged"}, 2, False),
+        ({"failure": None}, 2, True),
+        ({"unscored": 100}, 0, True),
+        ({"unscored": None}, 0, False),
+    ],
+)
+def test_a_diverged_run_fails_once_and_unscored_benchmarks_are_requeued(job, tmp_path, facts, status, is_requeued):
+    folder = job()
+    RunFolder(tmp_path / AWKWARD).describe(**facts)
+    result = run_script(folder, STATUS=status, SAVES="step-00000008" if status else "step-00000100")
+    assert (result.returncode, (tmp_path / "requeues").exists()) == (status, is_requeued), result.stdout
+
+
+def test_only_its_owner_can_read_a_jobs_secrets(job):
+    folder = job({"data.paths": "https://alice:PASSW0RD@host/part.npy?signature=T0KEN"})
+    holding = [each for each in folder.glob("*.*") if "PASSW0RD" in each.read_text()]
+    assert holding == [folder / "recipe.yaml"] and holding[0].stat().st_mode & 0o077 == 0
 
 
 def test_where_requeue_is_refused_the_job_submits_its_successor(job, fake_slurm, tmp_path):

@@ -1,8 +1,12 @@
+import multiprocessing
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
+
+from ncp.train.distributed.signals import stop_requests
 
 #: A command that gets the signal `early` during its work, and SIGTERM just after.
 PROGRAM = """
@@ -19,6 +23,20 @@ def work(early: int):
 
 main()
 """
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_ends_on_sigterm_however_early_it_comes():
+    with stop_requests() as stop:
+        for _ in range(5):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+            child.start()
+            child.terminate()
+            child.join()
+            assert child.exitcode == -signal.SIGTERM
+        assert not stop.is_set()
+        signal.raise_signal(signal.SIGTERM)
+        assert stop.is_set()
 
 
 @pytest.mark.parametrize(("early", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (0, -signal.SIGTERM)])

@@ -1,0 +1,30 @@
+"""Records in run.json which step still needs its benchmarks, so that the same command finishes interrupted ones."""
+
+from .folder import RunFolder
+
+#: If a step's benchmarks have killed the process this many times, training goes on without their scores.
+MOST_CRASHES = 2
+
+
+def begin(folder: RunFolder, step: int) -> None:
+    """Mark a step as unscored. The attempt counts as a crash until `end` is called."""
+    about = folder.about()
+    crashes = about.get("scoring_crashes", 0) if about.get("unscored") == step else 0
+    folder.describe(unscored=step, scoring_crashes=crashes + 1)
+
+
+def end(folder: RunFolder, unscored: int | None) -> None:
+    """Record an attempt that did not crash. `unscored` is its step if a request to stop cut it short."""
+    folder.describe(unscored=unscored, scoring_crashes=0)
+
+
+def is_pending(folder: RunFolder, step: int, last_step: int, has_benchmarks: bool) -> bool:
+    """Return True if a run that resumes at `step` must score it first. Otherwise clear any mark that is left."""
+    about = folder.about()
+    if about.get("unscored") is None:
+        return False
+    gives_up = step < last_step and about.get("scoring_crashes", 0) >= MOST_CRASHES
+    if about["unscored"] == step and has_benchmarks and not gives_up:
+        return True
+    end(folder, None)
+    return False
