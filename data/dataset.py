@@ -84,9 +84,6 @@ class DataSet(HeldOutSet, ABC):
     #: What it found out from remote hosts, which spares a resume most of its requests.
     remote_facts: dict[str, Any]
 
-    def _set_order(self, config: DataConfig, seed: int, sizes: Mapping[str, int]) -> None:
-        self._order_sources(config, seed, {name: [("", size)] for name, size in sizes.items()}, Consumed())
-
     def _order_sources(
         self, config: DataConfig, seed: int, shards: Mapping[str, list[tuple[str, int]]], inherited: Consumed
     ) -> None:

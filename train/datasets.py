@@ -50,8 +50,8 @@ def open_dataset(
     if not recipe.data.pairs:
         return Corpus(*given, remote_facts, recipe.model.chunk, inherited)
     if resumed is None:
-        return Pairs(*given, tokenizer)
-    return Pairs(*given, tokenizer, int(resumed.manifest.data.get(ENCODING, 1)))
+        return Pairs(*given, tokenizer, inherited=inherited)
+    return Pairs(*given, tokenizer, int(resumed.manifest.data.get(ENCODING, 1)), inherited=inherited)
 
 
 def inherited_by(stored: Checkpoint) -> Consumed | None:

@@ -3,6 +3,7 @@
 recipes: ncp-190m
 rungs: [plain, ncp]
 set:
+  checkpoint: {milestone_every: null, milestone_before_decay: false} # nothing branches from these runs
   train.batch_size: 128
 variants:
   w256:

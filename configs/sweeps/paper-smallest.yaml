@@ -5,6 +5,7 @@
 # and are not tuned. It needs data.paths, with shards of ncp-190m's tokenizer.
 recipes: ncp-190m
 set:
+  checkpoint: {milestone_every: null, milestone_before_decay: false} # nothing branches from these runs
   model: {width: 1408, heads: 11, ffn_width: 3776, segments: 11, encoder_layers: 4, concept_layers: 4, decoder_layers: 4}
   train.tokens: 5.645e9
 rungs: [plain-equal-compute, plain-routes, ncp]

@@ -53,7 +53,7 @@ class Corpus(DataSet):
             if facts.still_hold():
                 break
         self.remote_facts = facts.to_dict()
-        self.vocab_size = opened.vocabulary.size
+        self._vocabulary, self.vocab_size = opened.vocabulary, opened.vocabulary.size
         self.tokenizer = opened.vocabulary.tokenizer
         self.eos_id, self._named_tokenizer = opened.vocabulary.eos_id, opened.vocabulary.named
         self._sources = list(opened.training.values())
@@ -135,6 +135,7 @@ class Corpus(DataSet):
 
     def tokenizer_to_keep(self, of_model: KeptTokenizer) -> KeptTokenizer:
         refuse_other_tokenizer(of_model, self.tokenizer)
+        self._vocabulary.refuse_other_start(of_model)
         kept = of_model or self.tokenizer
         if kept is None or (isinstance(kept, str) and is_hub_name(kept) and self.tokenizer in (None, kept)):
             return kept
@@ -143,6 +144,7 @@ class Corpus(DataSet):
             tokenizer = tokenizer.extended_by(fetched(self.tokenizer))
         if named := self._named_tokenizer:
             tokenizer = tokenizer.extended_by(fetched(named), takes_template=True)
+        tokenizer = self._vocabulary.with_start_of(self._sources[0].shards[0], tokenizer)
         eos_id = self._ending(tokenizer)
         if eos_id is None or (of_model and tokenizer.eos_id is not None):
             return tokenizer.stopping_at([eos_id])

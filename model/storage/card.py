@@ -23,7 +23,7 @@ YARN_NOTE = (
 
 def _held_out_loss(stored: Checkpoint) -> float | None:
     with suppress(OSError), (run_of(stored.path) / "metrics.jsonl").open("rb") as lines:
-        for line in lines:
+        for line in filter(lambda line: b"val/ntp" in line, lines):
             with suppress(ValueError):  # a line that a crash cut short
                 if (row := json.loads(line))["step"] == stored.step and row.get("val/ntp") is not None:
                     return row["val/ntp"]

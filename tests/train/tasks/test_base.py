@@ -60,6 +60,7 @@ def test_a_base_is_found_after_a_move_and_missed_in_a_message(shards, pretrained
     export_model(pretrained, tmp_path / "here" / "model")
     adapt(shards, tmp_path / "here" / "model", tmp_path / "here" / "run")
     there = (tmp_path / "here").rename(tmp_path / "there")
+    shutil.rmtree(there / "run" / "base")  # Runs before version 3 kept no copy of a model folder.
     assert open_base(open_model(there / "run")).path == there / "model"
     (there / "model").rename(tmp_path / "model")
     with pytest.raises(InputError, match=r"no longer there.*ln -s NEW_PLACE"):

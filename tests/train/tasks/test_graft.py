@@ -101,7 +101,7 @@ def test_the_result_is_an_ordinary_ncp_model(grafted, shards, tmp_path):
     assert rows(run(shards, tmp_path / "vq", short | {"adapt.method": "vq"}))[-1]["change/val/ntp"] != 0
     drafter = run(shards, tmp_path / "drafter", short | {"draft.layers": 1, "draft.block": 3, "draft.mixer_group": 4})
     export_model(grafted, tmp_path / "out")
-    assert context_length(open_model(tmp_path / "out")) == 18
+    assert context_length(open_model(tmp_path / "out")) == 64, "the base's, not the 18 tokens of the graft's rows"
     model, prompts = load_model(tmp_path / "out"), random_tokens(2, 5).tolist()
     assert speculate(model, load_drafter(drafter, grafted), prompts, 12) == generate(load_model(grafted), prompts, 12)
 
