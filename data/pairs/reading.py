@@ -12,14 +12,16 @@ import numpy as np
 from ...errors import InputError
 from ..config import PairsConfig
 from ..tokenize.documents import Input, Record, Selection, checked, find_inputs
-from ..tokenize.tokenizer import Tokenizer, new_backend, shared_length
+from ..tokenize.tokenizer import Tokenizer, new_backend, shared_length, with_start
+from .spelling import as_in_python, as_written
 from .template import Template
 
 #: Every rank holds all the pairs, at four bytes a token.
 MOST_TOKENS = 1 << 28
 BATCH_CHARACTERS = 1 << 20
-#: Version 1 encoded a prompt and its response apart, and its templates as text. Runs that began with it keep it.
-ENCODING_VERSION = 2
+#: Version 1 encoded a prompt and its response apart, and its templates as text. Version 2 spelled fields as Python
+#: does, took special tokens in them for text, and could double a BOS. A run keeps the version that it began with.
+ENCODING_VERSION = 3
 
 
 class Pair(NamedTuple):
@@ -45,10 +47,13 @@ class Notes:
         return [f"{count:,} {note}{self._firsts.get(note, '')}" for note, count in (+self.counts).items()]
 
 
-def inputs_of(config: PairsConfig) -> list[Input]:
-    """Data sets are in the Hugging Face cache after this."""
+def inputs_of(config: PairsConfig, notes: Notes, version: int = ENCODING_VERSION) -> list[Input]:
+    """Find a source's files, and note the tables that its folders do not give. Data sets are downloaded now."""
     selection = Selection(None, subset=config.subset, split=config.split, revision=config.revision)
-    return find_inputs(config.paths, selection, out="")[0]
+    inputs, skipped = find_inputs(config.paths, selection, out="", library_types=version < 3)
+    for ending in sorted(skipped.keys() & {".json", ".csv", ".tsv"}):
+        notes.counts[f"{ending} file(s) left out, as a folder gives only JSON Lines and Parquet"] += skipped[ending]
+    return inputs
 
 
 class MarkupEncoder:
@@ -60,13 +65,23 @@ class MarkupEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = new_backend(tokenizer.definition, special_as_text=True)
         self._special = {token.content: token for token in tokenizer.added.values() if token.special}
+        longest_first = sorted(self._special, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._stand_ins: dict[str, str] = {}
         #: The id of each special token that was marked, by its stand-in's.
         self.marked: dict[int | None, int] = {}
 
     def mark(self, text: str) -> str:
-        longest_first = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
-        return re.sub(longest_first, lambda match: self._stand_in(match[0]), text) if self._special else text
+        return self._pattern.sub(lambda match: self._stand_in(match[0]), text)
+
+    def fields(self, values: list[str | None], reading: str | None, key: str, place: str) -> list[str | None]:
+        """Apply a source's `special_tokens` to the values of a row's fields."""
+        if reading is None and (found := self._pattern.search("\0".join(filter(None, values)))):
+            raise InputError(
+                f"{place}: a field holds the special token {found[0]}. Set {key}.special_tokens=tokens if such strings "
+                f"are tokens, as in the output of a chat template, or {key}.special_tokens=text if they are text"
+            )
+        return [value and self.mark(value) for value in values] if reading == "tokens" else values
 
     def _stand_in(self, content: str) -> str:
         from tokenizers import AddedToken
@@ -80,7 +95,17 @@ class MarkupEncoder:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [[self.marked.get(each, each) for each in encoding.ids] for encoding in encodings]
+        encoded = [encoding.ids for encoding in encodings]
+        for content, name in self._stand_ins.items():
+            # A normalised token matches only where its normalised form occurs, such as after a space.
+            index = self._backend.token_to_id(name)
+            pairs = zip(texts, encoded, strict=True) if self._special[content].normalized else ()
+            if any(text.count(name) != ids.count(index) for text, ids in pairs):
+                raise InputError(
+                    f"the tokenizer normalises {content}, and does not read it as a token where data.pairs has it: "
+                    "put a space before it, or leave it out. Every response gets an EOS in any case"
+                )
+        return [[self.marked.get(each, each) for each in ids] for ids in encoded]
 
 
 class _Row(NamedTuple):
@@ -113,14 +138,19 @@ class PairReader:
 
     def _rows(self, config: PairsConfig, key: str, notes: Notes) -> Iterator[_Row]:
         mark = self.encoder.mark if self.version > 1 else str
+        spell = as_written if self.version > 2 else as_in_python
         prompt, response = (Template(getattr(config, name), f"{key}.{name}", mark) for name in ("prompt", "response"))
-        for record in (record for source in inputs_of(config) for record in _records(source, notes)):
+        for record in (
+            record for source in inputs_of(config, notes, self.version) for record in _records(source, notes)
+        ):
             place = record.place
             if record.row is None:
                 raise InputError(f"{place}: {record.fault}")
-            asked, answered = prompt.values(record.row, place), response.values(record.row, place)
+            asked, answered = prompt.values(record.row, place, spell), response.values(record.row, place, spell)
             if set(asked) == {None} and self.version > 1:
                 raise InputError(f"{place}: the prompt is null ({', '.join(prompt.fields)})")
+            reading = config.special_tokens or (None if self.version > 2 else "text")
+            asked, answered = (self.encoder.fields(each, reading, key, place) for each in (asked, answered))
             row = _Row(place, prompt.fill(asked), response.fill(answered))
             if fault := checked(place, row.prompt + row.response).fault:
                 raise InputError(f"{place}: {fault}")
@@ -142,10 +172,17 @@ class PairReader:
 
     def _pair(self, prompt: list[int], whole: list[int]) -> Pair:
         tokenizer, given = self.tokenizer, shared_length(prompt, whole[:-1])
-        start = list(tokenizer.start_ids) if given else tokenizer.empty_prompt
-        end = () if whole and whole[-1] in tokenizer.stop_ids else tokenizer.stop_ids[:1]
+        if self.version > 2:
+            start = list(tokenizer.start_ids) if given else tokenizer.empty_prompt
+            ids = with_start(start, whole)
+            # A chat template may put a line break after the token that ends a turn.
+            last = next((each for each in reversed(whole[given:]) if not tokenizer.is_space(each)), None)
+        else:
+            start = list(tokenizer.start_ids or (() if given else tokenizer.stop_ids[:1]))
+            ids, last = start + whole, whole[-1] if whole else None
+        end = () if last in tokenizer.stop_ids else tokenizer.stop_ids[:1]
         key = hashlib.blake2b(np.array(prompt or start, "<u4").tobytes(), digest_size=16).digest()
-        return Pair(np.array([*start, *whole, *end], "<u4"), len(start) + given, key)
+        return Pair(np.array([*ids, *end], "<u4"), max(len(ids) - len(whole) + given, len(start)), key)
 
 
 def _records(source: Input, notes: Notes) -> Iterator[Record]:

@@ -27,13 +27,14 @@ class Template:
             literals += [""] * (name is not None)
         self._literals = list(map(mark, literals))
 
-    def values(self, row: dict[str, Any], place: str) -> list[str | None]:
-        return [self._value(row, name, place) for name in self.fields]
+    def values(self, row: dict[str, Any], place: str, spell: Callable[[Any, str], str | None]) -> list[str | None]:
+        """Return the text of each field. `spell` makes it from the field's value and a name for errors."""
+        return [spell(self._value(row, name, place), f"{place}: {{{name}}}") for name in self.fields]
 
     def fill(self, values: list[str | None]) -> str:
         return "".join(literal + (value or "") for literal, value in zip(self._literals, [*values, ""], strict=True))
 
-    def _value(self, row: dict[str, Any], name: str, place: str) -> str | None:
+    def _value(self, row: dict[str, Any], name: str, place: str) -> Any:
         value: Any = row
         for part in [name] if name in row else name.split("."):
             inside = {str(index): each for index, each in enumerate(value)} if isinstance(value, list) else value
@@ -44,4 +45,4 @@ class Template:
         if isinstance(value, dict | list):
             inner = next(iter(value), "NAME") if isinstance(value, dict) else 0
             raise InputError(f"{place}: {{{name}}} in {self.key} is not text; name a part, as in {{{name}.{inner}}}")
-        return None if value is None else str(value)
+        return value

@@ -1,6 +1,7 @@
-"""Documents from text files, JSON Lines, Parquet and Hugging Face data sets, one at a time."""
+"""Documents from text files, JSON Lines, CSV, Parquet and Hugging Face data sets, one at a time."""
 
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -8,19 +9,23 @@ import lzma
 import os
 import posixpath
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, TextIO
+from typing import IO, Any, NamedTuple, TextIO
+
+import numpy as np
 
 from ...errors import InputError
 from ...extras import needed
 from ..config import DATA_SET_PREFIX, absolute_path, is_data_set, is_remote
 from ..remote.storage import is_web, list_folder, match, open_stream, read_range, real_path
+from .data_sets import DataFiles, DataSetSplit, ReadOptions
 
 #: The tokenizer needs some 160 bytes of memory for each character of a document.
 MAX_DOCUMENT_CHARACTERS = 1 << 24
@@ -34,6 +39,9 @@ _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 }
 _DECOMPRESSORS[".zstd"] = _DECOMPRESSORS[".zst"]
 _JSON_LINES = {".jsonl", ".ndjson", ".json"}
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+#: Joins the path of a data set's zip archive and the name of a file in it.
+_IN_ARCHIVE = ".zip::"
 #: The name of a piece that `split` or the like cut from JSON Lines; not that of a copy or a checksum beside them.
 _PIECE = re.compile(r"\.(jsonl|ndjson)[._-]?(part[._-]?)?([a-z]{2}|a[a-r][a-z]|aa[a-z]+|z[a-z]{3}|\d+(-of-\d+)?)$")
 #: How many lines decide whether a file with another ending is JSON Lines.
@@ -41,6 +49,13 @@ _TELLING_LINES = 8
 _PROSE = ".txt .text .md .markdown .rst .tex .html .htm"
 _CODE = ".py .c .h .cc .cpp .hpp .cu .rs .go .java .js .ts .sh .rb .php .cs .kt .scala .swift .lua .jl .r .sql"
 _TEXT = set(f"{_PROSE} {_CODE}".split())
+
+
+class JsonNumber(str):
+    """A number in a row of JSON, as its file spells it."""
+
+
+_ROW_DECODER = json.JSONDecoder(parse_int=JsonNumber, parse_float=JsonNumber)
 
 
 class Record(NamedTuple):
@@ -61,6 +76,8 @@ class Input:
     #: Changes when the content does.
     stamp: Callable[[], Any]
     records: Callable[[], Iterator[Record]]
+    #: The files that it is read from, where they are known.
+    paths: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -76,8 +93,13 @@ class Selection:
     revision: str | None = None
 
 
-def find_inputs(arguments: list[str], selection: Selection, out: str) -> tuple[list[Input], Counter[str]]:
-    """The inputs in a fixed order, and the files skipped in folders, counted by their endings."""
+def find_inputs(
+    arguments: list[str], selection: Selection, out: str, library_types: bool = False
+) -> tuple[list[Input], Counter[str]]:
+    """Return the inputs in a fixed order, and the files skipped in folders, counted by their endings.
+
+    With `library_types`, a data set's rows have the types that `datasets` infers, as stored runs may need.
+    """
     has_data_set = any(map(is_data_set, arguments))
     if (selection.subset or selection.split or selection.revision) and not has_data_set:
         raise InputError(f"--subset, --split and --revision need a data set, written {DATA_SET_PREFIX}OWNER/NAME")
@@ -85,14 +107,14 @@ def find_inputs(arguments: list[str], selection: Selection, out: str) -> tuple[l
     skipped = Counter[str]()
     for argument in arguments:
         if is_data_set(argument):
-            parts = _data_set_inputs(argument.removeprefix(DATA_SET_PREFIX), selection)
+            parts = _data_set_inputs(argument.removeprefix(DATA_SET_PREFIX), selection, library_types)
             found: list[tuple[Hashable, Input]] = [(part.name, part) for part in parts]
         else:
             paths = match(absolute_path(argument))
             files = (file for path in paths for file in _files(path, selection, out, skipped))
             found = [(_identity(file), _file_input(file, selection.text_field)) for file in files]
         if not found and selection.text_field is None:
-            raise InputError(f"{argument} holds no JSON Lines or Parquet files")
+            raise InputError(f"{argument} holds no JSON Lines or Parquet files; name CSV files by a glob")
         if not found:
             raise InputError(f"{argument} holds no text, JSON Lines or Parquet files; --include takes others")
         for identity, each in found:
@@ -154,20 +176,33 @@ def _file_input(path: str, text_field: str | None) -> Input:
             return path, read_range(path, 0, 1)[1]
         return path, read_range(path, 0, 0)[1], os.stat(path).st_mtime_ns
 
-    ending, compression, is_piece = _endings(path)
-    if ending in (".csv", ".tsv", ".arrow"):
+    if _endings(path)[0] == ".arrow":
         raise InputError(f"{path} is a table; give its folder as a data set: {DATA_SET_PREFIX}{os.path.dirname(path)}")
+    return Input(path, stamp, partial(_guarded, path, partial(_file_records, path, text_field)), (path,))
+
+
+def _file_records(path: str, text_field: str | None, options: ReadOptions | None = None) -> Iterator[Record]:
+    """Read a file in the format that its ending names. The files of a data set have `options`."""
+    ending, compression, is_piece = _endings(path)
+    if (compression or ending == ".parquet") and _IN_ARCHIVE not in path and not read_range(path, 0, 1)[1]:
+        yield Record(path, fault=f"has 0 bytes, which no whole {compression or ending} file has")
+    elif ending == ".parquet":
+        yield from _parquet(path, text_field)
+    elif ending in _DELIMITERS or (options and options.delimiter and ending != ".zip"):
+        yield from _table(path, text_field, options or ReadOptions())
+    elif options and ending == ".zip":
+        with open_stream(path) as file, zipfile.ZipFile(file) as archive:
+            names = sorted(name for name in archive.namelist() if not re.search(r"(^|/)(\.|__)|/$", name))
+        for name in names:
+            if _endings(name)[0] in {".parquet", *_JSON_LINES, *_DELIMITERS}:
+                yield from _file_records(f"{path}::{name}", text_field, options)
+    elif options:
+        yield from _json_list_or_lines(path, text_field, options.list_key)
     # The name a.jsonl.md fits both a piece and a note, so the content decides.
-    is_json_lines = ending in _JSON_LINES or (is_piece and ending not in _TEXT)
-    read = _json_lines if is_json_lines else _parquet if ending == ".parquet" else _text_or_json_lines
-
-    def records() -> Iterator[Record]:
-        if (compression or read is _parquet) and not read_range(path, 0, 1)[1]:
-            yield Record(path, fault=f"has 0 bytes, which no whole {compression or ending} file has")
-        else:
-            yield from read(path, text_field)
-
-    return Input(path, stamp, partial(_guarded, path, records))
+    elif ending in _JSON_LINES or (is_piece and ending not in _TEXT):
+        yield from _json_lines(path, text_field)
+    else:
+        yield from _text_or_json_lines(path, text_field)
 
 
 def _guarded(name: str, read: Callable[[], Iterator[Record]]) -> Iterator[Record]:
@@ -184,8 +219,16 @@ def _guarded(name: str, read: Callable[[], Iterator[Record]]) -> Iterator[Record
 
 
 @contextmanager
+def _open_bytes(path: str) -> Iterator[IO[bytes]]:
+    archive, is_inside, name = path.partition(_IN_ARCHIVE)
+    with ExitStack() as stack:
+        file = stack.enter_context(open_stream(f"{archive}.zip" if is_inside else path))
+        yield stack.enter_context(zipfile.ZipFile(file).open(name)) if is_inside else file
+
+
+@contextmanager
 def _open_text(path: str) -> Iterator[TextIO]:
-    with open_stream(path) as file:
+    with _open_bytes(path) as file:
         compression = _endings(path)[1]
         content = _DECOMPRESSORS[compression](file) if compression else file
         # Bad bytes are let through, to be named with their line when the record is checked.
@@ -201,7 +244,7 @@ def _text_or_json_lines(path: str, text_field: str | None) -> Iterator[Record]:
         yield from _json_lines(path, text_field)
         return
     if text_field is None:
-        raise InputError(f"{path} has no rows: it is neither JSON Lines nor a .parquet file")
+        raise InputError(f"{path} has no rows: it is neither JSON Lines nor a .csv, .tsv or .parquet file")
     if (bad := _first_non_text(text)) is None and "\0" in text:
         bad = text.index("\0")
     if bad is not None:
@@ -234,13 +277,35 @@ def _json_lines(path: str, text_field: str | None) -> Iterator[Record]:
                 yield _parse_line(place, line, text_field)
 
 
+def _json_list_or_lines(path: str, text_field: str | None, list_key: str | None) -> Iterator[Record]:
+    """Read a JSON file of a data set, which may hold one list of rows or texts, or a single row on several lines."""
+    with _open_text(path) as file:
+        start = file.read(1024)
+        is_whole = list_key is not None or re.match(r"\s*(\[|\{ *\n)", start)
+        content = _parse_json(start + file.read(), text_field) if is_whole else None
+    if content is None:
+        yield from _json_lines(path, text_field)
+        return
+    rows = content if list_key is None else content[list_key]
+    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+        yield _row_record(f"{path}, row {number}", {"text": row} if isinstance(row, str) else row, text_field)
+
+
+def _parse_json(text: str, text_field: str | None) -> Any:
+    return _ROW_DECODER.decode(text) if text_field is None else json.loads(text)
+
+
 def _parse_line(place: str, line: str, text_field: str | None) -> Record:
     try:
-        row = json.loads(line)
+        row = _parse_json(line, text_field)
     except (ValueError, RecursionError) as error:
         if _first_non_text(line) is not None:
             return Record(place, fault="not UTF-8 text")
         return Record(place, fault=f"not one JSON object on a line ({getattr(error, 'msg', error)})")
+    return _row_record(place, row, text_field)
+
+
+def _row_record(place: str, row: Any, text_field: str | None) -> Record:
     if not isinstance(row, dict):
         return Record(place, fault=f"not a JSON object but a {type(row).__name__}")
     if text_field is None:
@@ -250,65 +315,118 @@ def _parse_line(place: str, line: str, text_field: str | None) -> Record:
     return checked(place, row[text_field])
 
 
+def _table(path: str, text_field: str | None, options: ReadOptions) -> Iterator[Record]:
+    """Read a CSV or TSV file, with every value as text. In a whole row, an empty cell is a missing value."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARACTERS))
+    delimiter = options.delimiter or _DELIMITERS[_endings(path)[0]]
+    with _open_text(path) as file:
+        quoting: Any = csv.QUOTE_NONE if options.quoting == csv.QUOTE_NONE else csv.QUOTE_MINIMAL
+        reader = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True)
+        rows = filter(any, reader)
+        names = options.columns or next(rows, [])
+        if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+            raise InputError(f"{path} has two columns named {repeated[0]!r}")
+        if names and text_field is not None and text_field not in names:
+            raise InputError(f"{path}: {_no_field(text_field, names)}")
+        for cells in rows:
+            place = f"{path}, line {reader.line_num}"
+            if len(cells) != len(names):
+                yield Record(
+                    place, fault=f"has {len(cells)} cell(s) and not {len(names)}, for the columns {names[:20]}"
+                )
+            elif cells == names:
+                yield Record(place, fault="repeats the header")
+            elif text_field is None:
+                yield Record(place, row={name: cell or None for name, cell in zip(names, cells, strict=True)})
+            else:
+                yield checked(place, cells[names.index(text_field)])
+
+
 def _parquet(path: str, text_field: str | None) -> Iterator[Record]:
     parquet = needed("pyarrow.parquet")
-    with open_stream(path) as file:
-        # By default Arrow holds a whole column of a row group in memory.
+    with _open_bytes(path) as file:
+        # Read on this thread and only as needed. By default Arrow reads ahead, and holds a row group's whole column.
         table = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
-        if text_field is None:
-            rows = (row for batch in table.iter_batches(256, use_threads=False) for row in batch.to_pylist())
-            yield from (Record(f"{path}, row {number}", row=row) for number, row in enumerate(rows, 1))
-            return
-        if text_field not in table.schema_arrow.names:
+        if text_field is not None and text_field not in table.schema_arrow.names:
             raise InputError(f"{path}: {_no_field(text_field, table.schema_arrow.names)}")
-        batches = table.iter_batches(256, columns=[text_field], use_threads=False)
-        for number, text in enumerate((text for batch in batches for text in batch[0].to_pylist()), 1):
-            yield checked(f"{path}, row {number}", text)
+        batches = table.iter_batches(256, columns=None if text_field is None else [text_field], use_threads=False)
+        float32_names = [column.name for column in table.schema_arrow if column.type == "float32"]
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            # As a Python float, a float32 0.1 would be spelled 0.10000000149011612.
+            row |= {name: np.float32(row[name]) for name in float32_names if row.get(name) is not None}
+            yield _row_record(f"{path}, row {number}", row, text_field)
 
 
-def _data_set_inputs(name: str, selection: Selection) -> list[Input]:
-    datasets = needed("datasets")
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report the name to a host other than the Hub.
-    split, text_field = selection.split or "train", selection.text_field
-    if text_field is None:
-        return [_cached_data_set(datasets, name, split, selection)]
-    try:
-        builder = datasets.load_dataset_builder(name, selection.subset, revision=selection.revision)
-        data_set = builder.as_streaming_dataset(split)
-    except Exception as error:  # From the Hub's client, its HTTP library or the data set's own card.
-        raise InputError(f"cannot open the data set {name}: {error}") from None
-    if data_set.column_names is not None and text_field not in data_set.column_names:
-        raise InputError(f"{name}: {_no_field(text_field, data_set.column_names)}")
+def _data_set_inputs(name: str, selection: Selection, library_types: bool) -> list[Input]:
+    data_set = DataSetSplit(name, selection.subset, selection.split or "train", selection.revision)
+    if not library_types:
+        _check_no_file_is_left_out(data_set)
+    if selection.text_field is None:
+        return [_downloaded_data_set(data_set, library_types)]
+    return _streamed_data_set(data_set, selection.text_field)
+
+
+def _check_no_file_is_left_out(data_set: DataSetSplit) -> None:
+    """Refuse a folder of which `datasets` would ignore some data, as it does by the files' names and formats."""
+    with data_set.opening() as datasets:
+        chosen, ignored = data_set.chosen_by_guess(datasets), datasets.data_files.FILES_TO_IGNORE
+    if chosen is None:
+        return
+    endings = {".jsonl", ".ndjson", ".parquet", *_DELIMITERS, *(_endings(path)[0] for path in chosen)}
+    known = set(map(real_path, chosen))
+    for path in list_folder(data_set.name) or []:
+        if _endings(path)[0] in endings and os.path.basename(path) not in ignored and real_path(path) not in known:
+            raise InputError(
+                f"{path} would be in no split of the data set {data_set.name}, because of its name or format. "
+                f"Name the files without {DATA_SET_PREFIX}, or list them under `configs` in the folder's README.md"
+            )
+
+
+def _streamed_data_set(data_set: DataSetSplit, text_field: str) -> list[Input]:
+    with data_set.opening() as datasets:
+        builder = data_set.builder(datasets)
+        own = data_set.files(builder)
+        stream: Any = None if own else builder.as_streaming_dataset(data_set.split)
+    if not own and stream.column_names is not None and text_field not in stream.column_names:
+        raise InputError(f"{data_set.name}: {_no_field(text_field, stream.column_names)}")
     # Addresses on the Hub hold the commit, so a data set that has moved on is noticed.
-    files = builder.config.data_files[split]
+    files = builder.config.data_files[data_set.split]
+    count = len(files) if own else stream.num_shards
 
     def part(index: int) -> Input:
-        label = f"{DATA_SET_PREFIX}{name}, part {index + 1} of {data_set.num_shards}"
+        label = f"{DATA_SET_PREFIX}{data_set.name}, part {index + 1} of {count}"
 
         def records() -> Iterator[Record]:
-            rows = data_set.shard(data_set.num_shards, index).select_columns([text_field])
-            for number, row in enumerate(rows, 1):
-                yield checked(f"{label}, row {number}", row[text_field])
+            if own:
+                return _file_records(own.paths[index], text_field, own.options)
+            rows = enumerate(stream.shard(count, index).select_columns([text_field]), 1)
+            return (checked(f"{label}, row {number}", row[text_field]) for number, row in rows)
 
-        own = slice(index, index + 1) if len(files) == data_set.num_shards else slice(None)
-        return Input(label, lambda: (label, files[own], files.origin_metadata[own]), partial(_guarded, label, records))
+        def stamp() -> Any:
+            span = slice(index, index + 1) if len(files) == count else slice(None)
+            return label, files[span], files.origin_metadata[span]
 
-    return [part(index) for index in range(data_set.num_shards)]
+        return Input(label, stamp, partial(_guarded, label, records), (own.paths[index],) if own else ())
+
+    return [part(index) for index in range(count)]
 
 
-def _cached_data_set(datasets: Any, name: str, split: str, selection: Selection) -> Input:
+def _downloaded_data_set(data_set: DataSetSplit, library_types: bool) -> Input:
     """Rows are read at every start of a run, perhaps without a network, so they are downloaded and not streamed."""
-    label = f"{DATA_SET_PREFIX}{name}"
-    try:
-        rows = datasets.load_dataset(name, selection.subset, split=split, revision=selection.revision)
-    except Exception as error:
-        advice = "For a machine without a network, run `ncp fetch` on one that has."
-        raise InputError(f"cannot open the data set {name}: {error}\n{advice}") from None
+    label = f"{DATA_SET_PREFIX}{data_set.name}"
+    with data_set.opening("\nFor a machine without a network, run `ncp fetch` on one that has.") as datasets:
+        own: DataFiles | None = None if library_types else data_set.downloaded_files(datasets)
+        if own is None:
+            rows = datasets.load_dataset(
+                data_set.name, data_set.subset, split=data_set.split, revision=data_set.revision
+            )
 
     def records() -> Iterator[Record]:
+        if own:
+            return (record for path in own.paths for record in _file_records(path, None, own.options))
         return (Record(f"{label}, row {number}", row=row) for number, row in enumerate(rows, 1))
 
-    return Input(label, lambda: rows.cache_files, partial(_guarded, label, records))
+    return Input(label, lambda: own.paths if own else rows.cache_files, partial(_guarded, label, records))
 
 
 def _no_field(text_field: str, present: list[str]) -> str:
@@ -324,6 +442,8 @@ def _first_non_text(text: str) -> int | None:
 
 
 def checked(place: str, text: Any) -> Record:
+    if isinstance(text, bytes):  # Some writers of Parquet do not mark strings as UTF-8.
+        text = text.decode(errors="surrogateescape")
     if not isinstance(text, str):
         return Record(place, fault=f"the text is {'null' if text is None else type(text).__name__}, not a string")
     if len(text) > MAX_DOCUMENT_CHARACTERS:
