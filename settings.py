@@ -4,12 +4,28 @@ import difflib
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import fields
+from decimal import Decimal
 from typing import Any, TypeVar, get_type_hints
 
 from .errors import InputError
 
 Schema = TypeVar("Schema")
+
+
+class NotesAssignments:
+    """A base for config sections that records which fields were assigned after construction, even to equal values."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)["_assigned"] = vars(self).get("_assigned", frozenset()) | {name}
+        super().__setattr__(name, value)
+
+
+def take_assignments(section: object) -> frozenset[str]:
+    """Return the names of the fields that were assigned since the last call."""
+    return vars(section).pop("_assigned", frozenset())
 
 
 def nearest(word: str, options: Iterable[str]) -> list[str]:
@@ -31,6 +47,14 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def whole_number(text: str) -> int:
+    """Convert text such as 10000, 10_000 or 1e4 exactly. Raise ValueError for anything that is not a whole number."""
+    with suppress(ArithmeticError):
+        if (number := Decimal(text)).adjusted() < 40 and number == number.to_integral_value():
+            return int(number)
+    raise ValueError(f"{text!r} is not a whole number")
+
+
 def checked(schema: type[Schema], values: Any, key: str) -> Schema:
     """A dataclass from keys and values, which OmegaConf converts to its fields' types. Text stays as it is."""
     from omegaconf import OmegaConf
@@ -43,8 +67,13 @@ def checked(schema: type[Schema], values: Any, key: str) -> Schema:
             name in known,
             f"unknown key {prefix}{name}{suggestion(str(name), known)} (known: {', '.join(known) or 'none'})",
         )
+    values = dict(values)
     try:
-        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), literal(values)))  # type: ignore[return-value]
+        for name, hint in get_type_hints(schema).items():
+            if hint in (int, int | None) and isinstance(values.get(name), str):
+                with suppress(ValueError):  # OmegaConf refuses 1e4, but words the error for anything else.
+                    values[name] = whole_number(values[name])
+        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), _literal(values)))  # type: ignore[return-value]
     except MissingMandatoryValue as error:
         raise InputError(f"{prefix}{error.full_key} must be given") from None
     except (OmegaConfBaseException, TypeError, ValueError) as error:
@@ -57,13 +86,13 @@ def checked(schema: type[Schema], values: Any, key: str) -> Schema:
         ) from None
 
 
-def literal(value: Any, start: str = r"\$\{") -> Any:
-    """Escapes each `${` that matches `start`, which OmegaConf would take for a reference."""
+def _literal(value: Any) -> Any:
+    """Escape each `${`, which OmegaConf would take for a reference."""
     if isinstance(value, dict):
-        return {name: literal(each, start) for name, each in value.items()}
+        return {name: _literal(each) for name, each in value.items()}
     if isinstance(value, list):
-        return [literal(each, start) for each in value]
-    return re.sub(rf"(\\*){start}", lambda match: 2 * match[1] + "\\${", value) if isinstance(value, str) else value
+        return [_literal(each) for each in value]
+    return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + "\\${", value) if isinstance(value, str) else value
 
 
 def one_of(key: str, value: str, *options: str) -> None:
@@ -76,6 +105,13 @@ def at_least(section: str, config: object, least: float, *names: str) -> None:
         value = getattr(config, name)
         if value is not None:
             require(least <= value < math.inf, f"{section}.{name} must be at least {least}, not {value}")
+
+
+def at_most(section: str, config: object, most: int, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        if value is not None:
+            require(value <= most, f"{section}.{name} must be at most {most:,}, not {value}")
 
 
 def positive(section: str, config: object, *names: str) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
 from ncp.launch.config import Recipe
-from ncp.launch.recipe import BUNDLED, bundled_names, types_of, without_none
+from ncp.launch.recipe import BUNDLED, bundled_names
+from ncp.launch.schema import types_of, without_none
 
 PAGE = Path(__file__).with_name("reference.md")
 HEAD = """# Recipe reference

@@ -4,15 +4,20 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from ..settings import at_least, positive, require
+from ..settings import at_least, at_most, positive, require
 from ..train.eval_config import Scorer
 from ..train.recipe import TrainRecipe
 from .slurm.options import GPU_OPTIONS, Options, gpu_requests, number, parse, seconds, share
 
 #: Slurm holds the lead of a warning in 16 bits.
 MOST_WARNING_SECONDS = 2**16 - 1
+#: These limits are far above any real run. They stop a slip of the keys before it exhausts the memory.
+MOST_TOKENS, MOST_STEPS, MOST_SIZE, MOST_RANKS = 10**15, 10**9, 2**24, 2**17
+#: Where some settings came from, and the settings.
+Layer = tuple[str, dict[str, Any]]
 
 
 @dataclass
@@ -100,6 +105,7 @@ class LaunchConfig:
     def check(self) -> None:
         at_least("launch", self, 1, "nproc", "cpu_nproc", "nodes", "cpus_per_rank")
         at_least("launch", self, 0, "gpus", "retries")
+        at_most("launch", self, MOST_RANKS, "nproc", "cpu_nproc", "nodes", "gpus")
         positive("launch", self, "warning_minutes")
         require(self.limit_seconds != 0, "launch.time must be above 0")
         lead = "the lead of --signal" if "--signal" in self.sbatch_options else "launch.warning_minutes"
@@ -109,9 +115,32 @@ class LaunchConfig:
         )
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What a recipe was loaded from, so that its derived values can be derived again."""
+
+    path: Path
+    #: The run folder, if one was given as the recipe.
+    run: Path | None
+    files: list[Layer]
+    overrides: list[Layer]
+    #: The keys that were typed when a Slurm job was submitted.
+    typed_before: list[str]
+    #: The keys whose values come from a run folder that the user has not said they trust.
+    untrusted: frozenset[str]
+    #: The settings as they were handed to the caller.
+    loaded: dict[str, Any] = field(default_factory=dict)
+
+
 @dataclass
 class Recipe(TrainRecipe):
     launch: LaunchConfig = field(default_factory=LaunchConfig)
+    origin: Origin | None = field(default=None, compare=False, repr=False)
+
+    def refresh(self) -> None:
+        from .recipe import apply_python_changes
+
+        apply_python_changes(self)
 
     @property
     def ranks_asked_for(self) -> int:
@@ -130,8 +159,18 @@ class Recipe(TrainRecipe):
         """So that a fault shows before a queue or a training, and not after it. Their data may be a download."""
         for name in sections:
             if (section := getattr(self, name)).has_benchmarks:
-                from ..analysis.eval.task_loading import choose, find_tasks, load_tasks, naming_key
+                from ..analysis.eval.task_loading import (
+                    choose,
+                    find_tasks,
+                    load_tasks,
+                    naming_key,
+                    refuse_untrusted_files,
+                )
 
+                if with_data and self.origin:  # Loading a task runs the Python that its file names.
+                    untrusted = self.origin.untrusted
+                    refuse_untrusted_files(section.suites, [], f"{name}.suites" not in untrusted)
+                    refuse_untrusted_files([], section.tasks, f"{name}.tasks" not in untrusted)
                 check = load_tasks if with_data else find_tasks
                 with redirect_stdout(sys.stderr), naming_key(f"{name}.run_code"):
                     check(choose(section.suites, section.tasks).benchmarks, None, section.run_code)
@@ -146,3 +185,12 @@ class Recipe(TrainRecipe):
     def check(self) -> None:
         super().check()
         self.launch.check()
+        at_most("train", self.train, MOST_SIZE, "batch_size")
+        at_most("data", self.data, MOST_SIZE, "seq_len")
+        at_most("data.held_out", self.data.held_out, MOST_SIZE, "windows")
+        at_most("optim", self.optim, MOST_SIZE, "spike_window")
+        require(
+            self.train.steps <= MOST_STEPS and self.train.steps * self.tokens_a_step <= MOST_TOKENS,
+            f"train.steps or train.tokens asks for {self.train.steps:.3g} steps of {self.tokens_a_step:,} tokens, "
+            f"and a run may have at most {MOST_STEPS:.0e} steps and {MOST_TOKENS:.0e} tokens",
+        )

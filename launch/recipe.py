@@ -1,71 +1,31 @@
 """From a YAML file, what it extends, and dotted overrides, to one checked recipe."""
 
-import difflib
 import os
-import types
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
-from dataclasses import fields, is_dataclass
-from itertools import chain
+from copy import copy, deepcopy
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, ClassVar, get_args, get_origin, get_type_hints
+from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from ..data.config import Locate, absolute_path, moved_with, path_or_name
 from ..errors import InputError
 from ..model.config import ROLES
-from ..model.user_code import load_parts, stored_name
-from ..settings import literal, nearest, require, suggestion
+from ..model.user_code import STORED_FILES, load_parts, stored_name
+from ..settings import at_most, require, suggestion, take_assignments
 from ..train.dotted_keys import flat
 from ..train.recipe import Provenance
-from .config import Recipe
+from ..yaml_files import MOST_DEPTH, read_yaml
+from .config import MOST_TOKENS, Layer, Origin, Recipe
+from .schema import REQUIRED, Tree, converted, merge, parse_override, types_of, with_references_resolved
 
 BUNDLED = Path(__file__).parents[1] / "configs"
-MOST_BYTES = 2**22
-#: Where some settings came from, and the settings.
-Layer = tuple[str, dict[str, Any]]
-_SECTIONS = "|".join(section.name for section in fields(Recipe) if section.compare)
+#: The most files that a recipe may extend, directly or not.
+MOST_FILES = 100
 #: In the recipe of a Slurm job: the keys that were typed when it was submitted.
 TYPED = "typed"
-#: Only ${section.key} refers to another value. Any other ${...}, as in a shell line, is text.
-_NOT_A_REFERENCE = rf"\$\{{(?!(?:{_SECTIONS})\.[\w.]+\}})"
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the schema to convert: YAML itself reads 12:00:00 and 007 as numbers."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {
-        first: [each for each in resolvers if each[0].endswith(":null")]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def parse_yaml(content: str | bytes, source: str) -> Any:
-    try:
-        return yaml.load(content, _TextLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{source}{line}: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{source} is not YAML text: {error}") from None
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    require(path.stat().st_size <= MOST_BYTES, f"{path} is over {MOST_BYTES >> 20} MiB, too large for a recipe")
-    content = parse_yaml(path.read_bytes(), str(path)) or {}
-    require(isinstance(content, dict), f"{path} must hold sections of keys and values")
-    return content
 
 
 def bundled_names(folder: Path = BUNDLED) -> list[str]:
@@ -84,125 +44,49 @@ def is_run(name: str) -> bool:
     return name not in bundled_names() and Path(name, "run.json").expanduser().is_file()
 
 
-def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[Layer]:
+def is_stored(path: Path) -> bool:
+    """Return True if the file is in a run folder, a checkpoint or an export, any of which may be someone else's."""
+    places = {path.absolute(), path.resolve()}
+    is_in_run = any(os.path.isfile(folder / "run.json") for place in places for folder in place.parents)
+    return is_in_run or any(any(place.parent.glob(STORED_FILES)) for place in places)
+
+
+def _layers(path: Path, children: tuple[Path, ...] = (), stored: bool = False) -> Iterator[tuple[Layer, bool]]:
+    """Yield the files that this one extends, and then itself, each with whether a stored file has led to it."""
     require(path.resolve() not in children, f"{path} extends itself")
-    content = read_yaml(path)
+    require(len(children) < MOST_DEPTH, f"{path} ends a chain of over {MOST_DEPTH} files that extend each other")
+    stored = stored or (path.parent != BUNDLED and is_stored(path))
+    try:
+        content = read_yaml(path)
+    except PermissionError:
+        hint = " (a run's recipe that holds a password or token is readable only by its owner)" if stored else ""
+        raise InputError(f"you have no permission to read {path}{hint}") from None
     parents = content.pop("extends", None) or []
     for parent in parents if isinstance(parents, list) else [parents]:
-        yield from _layers(find_file(str(parent), path.parent), (*children, path.resolve()))
+        yield from _layers(find_file(str(parent), path.parent), (*children, path.resolve()), stored)
     parts = model.get("parts") if isinstance(model := content.get("model"), dict) else None
     for part in parts.values() if isinstance(parts, dict) else ():
         if isinstance(part, dict) and "file" in part:
             part["file"] = beside(path, part["file"])
-    yield str(path), content
+    yield (str(path), content), stored
 
 
 def beside(path: Path, file: Any) -> Any:
     """Code that a file names lies beside that file."""
-    return str((path.parent / Path(file).expanduser()).absolute()) if isinstance(file, str) and file != "???" else file
-
-
-def without_none(kind: Any) -> Any:
-    if get_origin(kind) is types.UnionType:
-        return next(each for each in get_args(kind) if each is not types.NoneType)
-    return kind
-
-
-def types_of(schema: Any) -> dict[str, Any]:
-    return {name: kind for name, kind in get_type_hints(schema).items() if kind is not Provenance}
-
-
-def keys_of(schema: Any, prefix: str = "") -> Iterator[str]:
-    for name, kind in types_of(schema).items():
-        yield prefix + name
-        if is_dataclass(without_none(kind)):
-            yield from keys_of(without_none(kind), f"{prefix}{name}.")
-
-
-def _kind_of(key: str) -> Any:
-    """The type of a dotted key, which must exist."""
-    kind: Any = Recipe
-    parts = key.split(".")
-    for depth, part in enumerate(parts):
-        if kind is Any or get_origin(kind) is dict:
-            kind = Any if kind is Any else get_args(kind)[1]
-            continue
-        known = types_of(kind) if is_dataclass(kind) else {}
-        if part not in known:
-            raise InputError(f"unknown key {key}{_nearest_key(parts, depth, list(known))}")
-        kind = without_none(known[part])
-    return kind
-
-
-def _nearest_key(parts: list[str], depth: int, siblings: list[str]) -> str:
-    """Names are compared without their sections, whose letters would make any two keys look alike."""
-    keys = list(keys_of(Recipe))
-    beside = {name: ".".join([*parts[:depth], name, *parts[depth + 1 :]]) for name in siblings}
-    same_name = [each for each in keys if each.rpartition(".")[2] == parts[-1].lower()]
-    anywhere = {each.rpartition(".")[2]: each for each in reversed(keys)}
-    found = [beside[name] for name in nearest(parts[depth], beside) if beside[name] in keys or not same_name]
-    found = same_name if len(same_name) == 1 else found or same_name
-    found = found or [anywhere[name] for name in difflib.get_close_matches(parts[-1], anywhere, 1, 0.85)]
-    return f"; did you mean {found[0]}?" if found else ""
-
-
-def _prepared(value: Any, key: str, unset: list[str]) -> Any:
-    """Checks every key, and readies the values for OmegaConf, which cannot itself unset a mapping or its entries."""
-    kind = _kind_of(key) if key else Recipe
-    if kind is Any:  # an option, which its part checks
-        return literal(value, _NOT_A_REFERENCE)
-    if kind == dict[str, Any] and not value:  # a part without options
-        return {}
-    is_entry = "." in key and get_origin(_kind_of(key.rpartition(".")[0])) is dict
-    if (is_entry and value is None) or (get_origin(kind) is dict and value == {}):
-        unset.append(key)
-        return None
-    if is_dataclass(kind) or get_origin(kind) is dict:
-        require(isinstance(value, dict | None), f"{key} must hold keys and values, not {value!r}")
-        unset += [key] * (value is None and "." in key)
-        paths = {name: f"{key}.{name}".lstrip(".") for name in value or {}}
-        ready = {name: _prepared(value[name], path, unset) for name, path in paths.items()}
-        return {name: each for name, each in ready.items() if paths[name] not in unset}
-    if get_origin(kind) is list and not isinstance(value, list):
-        value = [] if value is None else [value]
-    require(
-        get_origin(kind) is list or not isinstance(value, dict | list),
-        f"{key} takes one value, not {value!r}",
-    )
-    return literal(value, _NOT_A_REFERENCE)
-
-
-def _override(text: str) -> dict[str, Any]:
-    key, equals, raw = text.partition("=")
-    require(equals and key, f"an override is written key=value, not {text!r}")
-    kind = _kind_of(key)
-    is_text = kind is str or (kind == list[str] and not raw.startswith("["))
-    value: Any = raw if is_text and raw not in ("null", "") else parse_yaml(raw, text)
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return value
+    is_path = isinstance(file, str) and file != REQUIRED
+    return str((path.parent / Path(file).expanduser()).absolute()) if is_path else file
 
 
 def _merged(layers: list[Layer], name: str) -> Recipe:
-    merged, source = OmegaConf.structured(Recipe), ""
-    defaults = deepcopy(merged)
-    merged.run.name = literal(name)
+    tree, source = Recipe().tree(), name
+    tree["run"]["name"] = name
     try:
-        for source, layer in layers:
-            unset: list[str] = []
-            try:
-                merged = OmegaConf.merge(merged, _prepared(layer, "", unset))
-            except InputError as error:
-                raise InputError(f"{source}: {error}") from None
-            for holder, _, last in (key.rpartition(".") for key in unset):
-                if get_origin(_kind_of(holder)) is dict:
-                    OmegaConf.select(merged, holder).pop(last, None)
-                else:
-                    OmegaConf.select(merged, holder)[last] = OmegaConf.select(defaults, f"{holder}.{last}")
+        for source, layer in layers:  # noqa: B007 (an error names the source)
+            merge(tree, layer)
         source = name
-        recipe: Any = OmegaConf.to_object(merged)
-    except OmegaConfBaseException as error:
-        raise InputError(f"{source}: {error.full_key}: {str(error).splitlines()[0]}") from None
+        recipe: Recipe = converted(with_references_resolved(tree), Recipe, "")
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
     return recipe
 
 
@@ -223,6 +107,7 @@ def _with_length_in_steps(layers: list[Layer], name: str) -> Recipe:
     )
     if given.get("tokens") is not None:
         require("steps" not in given, f"{source} has both train.steps and train.tokens; keep one")
+        at_most("train", recipe.train, MOST_TOKENS, "tokens")
         given["steps"] = recipe.with_tokens_as_steps().steps
     return _merged([*layers, (source, {"train": {"tokens": None}})], name)  # again, for values that refer to the steps
 
@@ -231,26 +116,61 @@ def _not_given(settings: dict[str, Any], layers: list[Layer], more: Sequence[str
     keys = {key for key in chain(more, *(flat(layer) for _, layer in layers)) if "." in key}
     # A section that one layer sets to null and a later one fills has only the keys of that one.
     given = tuple(f"{key}." for key in keys if key in settings or key not in ("model.yarn", "model.llama3_rope"))
-    return {key: deepcopy(value) for key, value in settings.items() if not f"{key}.".startswith(given)}
+    return {key: value for key, value in settings.items() if not f"{key}.".startswith(given)}
 
 
-def load_recipe(name: str | Path, overrides: Sequence[str] = (), run_code: bool = True) -> Recipe:
-    """From a bundled name, a YAML file or a run folder, and `key=value` overrides. Its paths are absolute.
+def load_recipe(
+    name: str | Path, overrides: Sequence[str] = (), run_code: bool = True, trust_code: bool | None = None
+) -> Recipe:
+    """Load a bundled name, a YAML file or a run folder, with `key=value` overrides. The recipe's paths are absolute.
 
-    It runs the files that `model.parts` names, to check their options, unless `run_code` is false.
+    It runs the files that `model.parts` names, to check their options, unless `run_code` is false. Without
+    `trust_code`, which defaults to `run_code`, it refuses to run a file that a run folder names, and it ignores a
+    run folder's `train.trust_code`. Commands that do not train pass their --trust-code here.
     """
+    trust_code = run_code if trust_code is None else trust_code
+    origin = _read(name, overrides, trust_code)
+    recipe = _derived(origin)
+    recipe.model.check()
+    if run_code:
+        for role, part in recipe.model.parts.items():
+            is_theirs = f"model.parts.{role}.file" in origin.untrusted or Path(part.file).match(STORED_FILES)
+            require(
+                trust_code or not is_theirs,
+                f"{name} needs to run {part.file}, which comes from a run folder. If you trust it, pass --trust-code",
+            )
+        load_parts(recipe.model)  # This fills in the digests, and converts the options.
+        recipe.provenance = _with_values_of(recipe, recipe.provenance)
+    recipe.check()
+    _hand_over(recipe, origin)
+    return recipe
+
+
+def _read(name: str | Path, overrides: Sequence[str], trust_code: bool) -> Origin:
     require(not isinstance(overrides, str), "overrides are a list of key=value texts")
     run = Path(name).expanduser().absolute() if is_run(str(name)) else None
     require(run is None or (run / "recipe.yaml").is_file(), f"{run} never started, so it has no recipe yet")
     path = run / "recipe.yaml" if run else find_file(str(name))
-    files, typed = list(_layers(path)), [(text, _override(text)) for text in overrides]
-    typed_before = files[-1][1].pop(TYPED, None) or []
-    given = {key: value for _, layer in files + typed for key, value in flat(layer).items()}
-    if unset := [f"{key}=..." for key, value in given.items() if value == "???"]:
+    files = list(islice(_layers(path), MOST_FILES + 1))
+    require(len(files) <= MOST_FILES, f"{path} extends over {MOST_FILES} files")
+    typed = [(text, parse_override(text)) for text in overrides]
+    typed_before = converted(files[-1][0][1].pop(TYPED, None), list[str], TYPED)
+    layers = [*files, *((layer, False) for layer in typed)]
+    given = {key: (value, stored) for (_, layer), stored in layers for key, value in flat(layer).items()}
+    if unset := [f"{key}=..." for key, (value, _) in given.items() if value == REQUIRED]:
         raise InputError(f"the recipe {name} needs {' '.join(unset)}")
+    untrusted = frozenset(key for key, (_, stored) in given.items() if stored and not trust_code)
+    return Origin(path, run, [layer for layer, _ in files], typed, typed_before, untrusted)
+
+
+def _derived(origin: Origin) -> Recipe:
+    """Merge the layers, and fill in all that follows from them: the steps, the learning rate, and the paths."""
+    path, run, files, typed = origin.path, origin.run, deepcopy(origin.files), deepcopy(origin.overrides)
+    given = {key: value for _, layer in files + typed for key, value in flat(layer).items()}
     recipe = _with_length_in_steps(files + typed, path.stem)
+    recipe.train.trust_code &= "train.trust_code" not in origin.untrusted
     own_files = [layer for layer in files if Path(layer[0]).parent != BUNDLED]
-    untyped = _not_given(recipe.settings(), typed, typed_before)
+    untyped = _not_given(recipe.settings(), typed, origin.typed_before)
     # YaRN is the point of a bundled recipe that has it, and so does not yield to the parent's architecture.
     unstated = _not_given(untyped, own_files, [key for key in given if key.startswith("model.yarn.")])
 
@@ -265,7 +185,7 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = (), run_code: bool 
         )
     if run is not None:
         is_itself = "run.dir" in untyped or Path(recipe.run.dir or "").expanduser().resolve() == run.resolve()
-        _find_moved(recipe, str(recorded["run.dir"]), run)
+        _find_moved(recipe, str(recorded.get("run.dir") or run), run)
         if is_itself:
             _as_it_was(recipe, run, keeps_pause="train.stop_at" not in untyped)
             untyped = {}  # its recipe is that of its latest start, which may not have saved
@@ -274,18 +194,62 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = (), run_code: bool 
     recipe.run.name = recipe.run.name or path.stem
     recipe.run.dir = str(Path(recipe.run.dir or Path("runs", recipe.run.name)).expanduser().absolute())
     _locate(recipe, absolute_path)
-    recipe.model.check()
-    if run_code:
-        load_parts(recipe.model)
-    settings = recipe.settings()
-    as_given = ({key: deepcopy(settings.get(key)) for key in keys} for keys in (untyped, unstated))
     # A run's own recipe has all its parts, and so drops any other of its parent's.
     nulls = [role for role in ROLES if given.get(f"model.parts.{role}", "") is None or (run and is_itself)]
-    recipe.provenance = Provenance(
-        next(as_given), next(as_given), [each for each in nulls if each not in recipe.model.parts]
-    )
-    recipe.check()
+    dropped = [role for role in nulls if role not in recipe.model.parts]
+    recipe.provenance = _with_values_of(recipe, Provenance(untyped, unstated, dropped))
     return recipe
+
+
+def _with_values_of(recipe: Recipe, provenance: Provenance) -> Provenance:
+    """Return a provenance with the same keys, and the values that they have in the recipe now."""
+    settings = recipe.settings()
+    untyped, unstated = ({key: settings.get(key) for key in keys} for keys in (provenance.untyped, provenance.unstated))
+    return replace(provenance, untyped=untyped, unstated=unstated)
+
+
+def _hand_over(recipe: Recipe, origin: Origin) -> None:
+    """Record the recipe's values, so that whatever differs from now on is known to be the caller's change."""
+    recipe.origin = replace(origin, loaded=recipe.tree())
+    for name in recipe.origin.loaded:
+        take_assignments(getattr(recipe, name))
+
+
+def _changes(old: Tree, new: Tree) -> Tree:
+    """Return the layer that turns one tree into the other."""
+    layer: Tree = dict.fromkeys(old.keys() - new.keys())
+    for name, value in new.items():
+        if isinstance(value, dict) and isinstance(old.get(name), dict):
+            layer |= {name: inner} if (inner := _changes(old[name], value)) else {}
+        elif name not in old or old[name] != value:
+            layer[name] = value
+    return layer
+
+
+def apply_python_changes(recipe: Recipe) -> None:
+    """Treat the keys that Python has set since `load_recipe` as overrides, and update what follows from them."""
+    if (origin := recipe.origin) is None:
+        return
+    tree = recipe.tree()
+    layer = _changes(origin.loaded, tree)
+    for name, section in tree.items():
+        for key in take_assignments(copy(getattr(recipe, name))) & section.keys():
+            layer.setdefault(name, {})[key] = section[key]
+    if not layer:
+        return
+    if recipe.train.tokens is not None:
+        layer["train"] = {key: value for key, value in layer["train"].items() if key != "steps"}
+    changed = replace(origin, overrides=[*origin.overrides, ("the recipe as Python changed it", layer)])
+    # Only the difference is applied, since the working folder may have changed and the parts are loaded already.
+    before, after = _derived(origin), _derived(changed)
+    update = _changes(before.tree(), after.tree())
+    update.get("model", {}).pop("parts", None)
+    merge(tree, update)
+    tree["train"] |= {"steps": after.train.steps, "tokens": None}
+    for name in update.keys() | layer.keys():  # A copy of the recipe may share the sections, so replace them.
+        setattr(recipe, name, converted(tree[name], types_of(Recipe)[name], name))
+    recipe.provenance = _with_values_of(recipe, after.provenance)
+    _hand_over(recipe, changed)
 
 
 def _find_moved(recipe: Recipe, old_place: str, run: Path) -> None:
@@ -308,6 +272,8 @@ def resolved_yaml(recipe: Recipe, with_typed: bool = False) -> str:
     tree = recipe.tree()
     if recipe.train.init_from:  # only the user's own keys stand against that model's
         tree["model"] = recipe.stated_model()
+    if recipe.adapt.method and not recipe.is_stated("optim.lr"):  # The default follows the base's size.
+        del tree["optim"]["lr"]
     if with_typed:
         tree[TYPED] = [key for key in flat(recipe.sections()) if recipe.is_typed(key)]
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)

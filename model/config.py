@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
-from ..settings import at_least, checked, one_of, positive, require
+from ..settings import at_least, at_most, checked, one_of, positive, require
 
 #: The keys of `model.parts` that replace a part. Any other key names an added loss.
 ROLES = ("block", "pooling", "quantiser", "forecast")
 _OWN_TERMS = ("ntp", "z", "ncp", "vq", "mtp", "total")
+#: These limits are far above any real model. They stop a slip of the keys before it exhausts the memory.
+MOST_LAYERS, MOST_SIZE = 1024, 2**24
 
 
 @dataclass
@@ -201,6 +203,9 @@ class ModelConfig:
         at_least("model", self, 1, "vocab_size", "width", "heads", "ffn_width", "decoder_layers", "window")
         at_least("model", self, 1, "chunk", "segments", "codes", "full_attention_every", "kv_heads", "head_dim")
         at_least("model", self, 0, "encoder_layers", "concept_layers")
+        at_most("model", self, MOST_LAYERS, "encoder_layers", "concept_layers", "decoder_layers")
+        at_most("model", self, MOST_SIZE, "vocab_size", "width", "ffn_width", "chunk", "segments", "codes")
+        at_most("model", self, 2**16, "heads", "head_dim")
         positive("model", self, "rope_base", "norm_eps", "init_std")
         one_of("model.routes", self.routes, "none", "within", "all")
         one_of("model.merge", self.merge, "softmax", "raw_logits")

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..redaction import redact_settings
+
 
 def flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A nested recipe by dotted keys."""
@@ -29,8 +31,8 @@ def is_code_file(key: str) -> bool:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Both values of each dotted key that differs. Code is known by its digest, wherever its file is."""
-    pairs = {key: (before.get(key), now.get(key)) for key in [*before, *now] if not is_code_file(key)}
+    """Return both values of each dotted key that differs. Secrets and the paths of code files do not count."""
+    pairs = {key: redact_settings((before.get(key), now.get(key))) for key in [*before, *now] if not is_code_file(key)}
     return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
 
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ...errors import InputError
 from ...settings import at_least, checked, require, suggestion
+from ...yaml_files import read_yaml
 
 BUNDLED = Path(__file__).parents[2] / "configs" / "suites"
 FORMAT_VERSION = 1
@@ -50,17 +49,19 @@ def load_suite(name: str) -> tuple[str, dict[str, Benchmark]]:
     names = bundled_suites()
     path = BUNDLED / f"{name}.yaml" if name in names else Path(name).expanduser()
     require(path.is_file(), f"there is no suite {name}{suggestion(name, names)} (bundled: {', '.join(names)})")
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"cannot read {path}: {error}") from None
-    require(isinstance(content, dict) and content.get("tasks"), f"{path} is not a suite: it needs `tasks:`")
+    content = read_yaml(path)
+    require(content.get("tasks"), f"{path} is not a suite: it needs `tasks:`")
+    # Names such as the subset `no` stay text. Only lm-eval's own settings have YAML's types, as in its task files.
+    typed_rows = read_yaml(path, typed=True)["tasks"]
+    for row, values in content["tasks"].items() if isinstance(typed_rows, dict) else ():
+        if isinstance(values, dict) and "settings" in values:
+            values["settings"] = typed_rows[row]["settings"]
     try:
         suite = checked(_SuiteFile, content, "")
         require(
             suite.version == FORMAT_VERSION, f"it has format {suite.version}, and this release reads {FORMAT_VERSION}"
         )
-        return path.stem, {str(row): _benchmark(path, str(row), values) for row, values in suite.tasks.items()}
+        return path.stem, {row: _benchmark(path, row, values) for row, values in suite.tasks.items()}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -69,6 +70,7 @@ def _benchmark(path: Path, row: str, values: Any) -> Benchmark:
     found = checked(Benchmark, {"task": row} | values if isinstance(values, dict) else values, f"tasks.{row}")
     require(found.metric and found.shots is not None, f"tasks.{row} must fix both shots and metric")
     at_least(f"tasks.{row}", found, 0, "shots")
+    require(len(set(found.subsets)) == len(found.subsets), f"tasks.{row}.subsets names a subset twice")
     return replace(found, task=str(path.parent / Path(found.task).expanduser())) if is_task_file(found.task) else found
 
 

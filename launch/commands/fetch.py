@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...errors import InputError
+from ...redaction import safe_print
 from ...settings import require
 from .arguments import Overrides
 from .model_arguments import RunCode, Suites, TaskFolder, Tasks, TrustCode
@@ -40,15 +41,15 @@ def fetch(
 
     require(recipe or model or suite or task, "name a recipe, or a --model, --suite or --task")
     require(recipe or not data, "--data needs a recipe")
-    loaded = None if recipe is None else load_recipe(recipe, overrides or [], run_code=False)
+    loaded = None if recipe is None else load_recipe(recipe, overrides or [], run_code=False, trust_code=trust_code)
     if benchmarks := choose(suite or [], task or []).benchmarks:
         for name, each in load_tasks(benchmarks, task_folder, run_code).items():
-            print(f"task {name}: {sum(len(part.eval_docs) for part in each['tasks'].values()):,} examples")
+            safe_print(f"task {name}: {sum(len(part.eval_docs) for part in each['tasks'].values()):,} examples")
     for name in model or []:
         _fetch_model(name, trust_code)
     if loaded is not None:
         if loaded.train.init_from:
-            _fetch_model(loaded.train.init_from, loaded.train.trust_code)
+            _fetch_model(loaded.train.init_from, trust_code or loaded.train.trust_code)
         _fetch_tokenizer(loaded.data.tokenizer)
         _fetch_pairs_and_benchmarks(loaded)
         try:
@@ -62,7 +63,7 @@ def _fetch_model(name: str, trust_code: bool) -> None:
     from ...model.storage.loading import open_model
 
     stored = open_model(name, trust_code)
-    print(f"model {name}: {stored.path}")
+    safe_print(f"model {name}: {stored.path}")
     _fetch_tokenizer(stored.tokenizer)
 
 
@@ -70,24 +71,25 @@ def _fetch_tokenizer(name: str | None) -> None:
     from ...data.tokenize.tokenizer_files import is_hub_name, load_tokenizer
 
     if name and is_hub_name(name):
-        print(f"tokenizer {name}: {load_tokenizer(name).size:,} ids")
+        safe_print(f"tokenizer {name}: {load_tokenizer(name).size:,} ids")
 
 
 def _fetch_pairs_and_benchmarks(recipe: "Recipe") -> None:
-    from ...data.pairs.reading import inputs_of
+    from ...data.pairs.reading import Notes, inputs_of
 
     for name, pairs in recipe.data.pairs.items():
-        for each in inputs_of(pairs):
-            print(f"pairs {name}: {each.name}")
+        for each in inputs_of(pairs, Notes()):
+            safe_print(f"pairs {name}: {each.name}")
     recipe.check_benchmarks(with_data=True)
     if names := recipe.eval.suites + recipe.eval.tasks + recipe.adapt.suites + recipe.adapt.tasks:
-        print(f"benchmarks: {', '.join(names)}")
+        safe_print(f"benchmarks: {', '.join(names)}")
 
 
 def _fetch_shards(recipe: "Recipe", folder: Path | None) -> None:
     from rich.progress import Progress
 
     from ...data.remote.download import Download
+    from ...files import write_whole
     from ..recipe import resolved_yaml
 
     download = Download(recipe.data, recipe.adapt.general)
@@ -97,7 +99,9 @@ def _fetch_shards(recipe: "Recipe", folder: Path | None) -> None:
         print("shards: none are remote")
         return
     if folder is None:
-        print(f"shards: NOT fetched ({amount}). Training reads them over the network, unless --data DIR copies them.")
+        safe_print(
+            f"shards: NOT fetched ({amount}). Training reads them over the network, unless --data DIR copies them."
+        )
         return
     file = folder / f"{Path(str(recipe.run.name)).name}.yaml"
     require(not file.exists() or file.read_bytes().startswith(HEADER.encode()), f"{file} is in the way")
@@ -107,5 +111,5 @@ def _fetch_shards(recipe: "Recipe", folder: Path | None) -> None:
             progress.advance(bar, size)
     data, general = download.local_configs(folder)
     local = replace(recipe, data=data, adapt=replace(recipe.adapt, general=general))
-    file.write_text(HEADER + resolved_yaml(local), encoding="utf-8")
-    print(f"shards: {amount}, in {folder}. Train on them with the recipe {file}")
+    write_whole(file, HEADER + resolved_yaml(local))
+    safe_print(f"shards: {amount}, in {folder}. Train on them with the recipe {file}")

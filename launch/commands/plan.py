@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...errors import InputError
+from ...redaction import safe_print
 from ...settings import require
-from .arguments import Overrides
+from .arguments import Overrides, TrustRecipe, with_trust
 
 if TYPE_CHECKING:
     from ...analysis.planning.plan import Plan
     from ..config import Recipe
+    from ..sweep.planner import Planner
 
 ASSUMED_VOCAB_SIZE = 32_768
 
@@ -40,6 +42,7 @@ def plan(
     ] = None,
     price: Annotated[float | None, typer.Option(metavar="P", help="Of one GPU for an hour, to print the cost.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")] = False,
+    trust_code: TrustRecipe = False,
 ) -> None:
     """Estimate a recipe's or a sweep's memory, communication and GPU-hours. It needs no GPU and no data.
 
@@ -50,7 +53,7 @@ def plan(
     from ...train.distributed.memory import GIB
     from ...train.dotted_keys import setting_text
     from ..recipe import load_recipe
-    from ..sweep.planner import is_sweep
+    from ..sweep.planner import Planner, is_sweep
 
     _assumed_vocab_size.cache_clear()
     require(price is None or 0 <= price < math.inf, f"--price is that of one GPU for one hour, not {price}")
@@ -58,10 +61,12 @@ def plan(
     def plan_of(loaded: "Recipe") -> "Plan":
         return make_plan(loaded, _gpus(loaded, gpus), gpu.lower(), mfu, network, loaded.launch.ranks_a_node)
 
+    overrides = with_trust(overrides, trust_code)
     if is_sweep(recipe):
-        _plan_sweep(recipe, overrides or [], plan_of, gpus, gpu.lower(), price, as_json)
+        planner = Planner(recipe, overrides, vocab_size_of=_vocab_size, trust_code=trust_code)
+        _plan_sweep(planner, plan_of, gpus, gpu.lower(), price, as_json)
         return
-    loaded = _settled(load_recipe(recipe, overrides or []))
+    loaded = _settled(load_recipe(recipe, overrides, trust_code=trust_code))
     gpus, found = _gpus(loaded, gpus), plan_of(loaded)
     if as_json:
         print(json.dumps(asdict(found), indent=1))
@@ -89,11 +94,11 @@ def plan(
         ("days", f"{found.gpu_hours / gpus / 24:,.2f}"),
         *([] if price is None else [("cost", f"{found.gpu_hours * price:,.2f}")]),
     ]
-    print(f"{loaded.run.name} on {gpus} x {gpu}")
+    safe_print(f"{loaded.run.name} on {gpus} x {gpu}")
     for name, value in lines:
         print(f"{name:<30}{value:>18}")
     verdict = "It fits" if found.fits else "It will not fit"
-    print(f"{verdict}: a GPU has about {found.usable_memory / GIB:.1f} GiB for tensors.", *found.advice, sep="\n")
+    safe_print(f"{verdict}: a GPU has about {found.usable_memory / GIB:.1f} GiB for tensors.", *found.advice, sep="\n")
     _print_assumptions(found)
 
 
@@ -128,7 +133,9 @@ def _settled(recipe: "Recipe") -> "Recipe":
 
     if source := recipe.train.init_from:
         if (architecture := architecture_from_parent(recipe)) is None:
-            print(f"{source} is not a folder here, so this is for the recipe's own model section.", file=sys.stderr)
+            safe_print(
+                f"{source} is not a folder here, so this is for the recipe's own model section.", file=sys.stderr
+            )
         recipe.model = architecture or recipe.model
     recipe.model.vocab_size = _vocab_size(recipe)
     if task_class(recipe)(recipe).freezes:
@@ -137,8 +144,7 @@ def _settled(recipe: "Recipe") -> "Recipe":
 
 
 def _plan_sweep(
-    name: str,
-    overrides: list[str],
+    planner: "Planner",
     plan_of: Callable[["Recipe"], "Plan"],
     gpus: int | None,
     gpu: str,
@@ -149,9 +155,7 @@ def _plan_sweep(
     from ...analysis.table import Table
     from ...data.dataset import short_count
     from ...train.distributed.memory import GIB, total
-    from ..sweep.planner import Planner
 
-    planner = Planner(name, overrides, vocab_size_of=_vocab_size)
     runs = planner.runs()
     seeds = Counter(run.entry.group for run in runs)
     plans = {}
@@ -175,5 +179,5 @@ def _plan_sweep(
     print(f"{hours:,.1f} GPU-hours in all" + ("." if price is None else f", which cost {hours * price:,.2f}."))
     for group, each in plans.items():
         for line in each.advice:
-            print(f"{group}: {line}")
+            safe_print(f"{group}: {line}")
     _print_assumptions(plans[group])

@@ -2,7 +2,8 @@ from typing import Annotated
 
 import typer
 
-from .arguments import Overrides, RecipeName
+from ...redaction import safe_print
+from .arguments import Overrides, RecipeName, TrustRecipe, with_trust
 
 
 def submit(
@@ -13,6 +14,7 @@ def submit(
         bool,
         typer.Option("--check", help="Submit a short job that tries kernels, collectives, a save and a resume."),
     ] = False,
+    trust_code: TrustRecipe = False,
 ) -> None:
     """Train under Slurm, in a job that saves and requeues itself until the run is finished.
 
@@ -22,12 +24,12 @@ def submit(
     from ..slurm import submit as slurm
     from ..slurm.queue import log_path
 
-    loaded = load_recipe(recipe, overrides or [])
+    loaded = load_recipe(recipe, with_trust(overrides, trust_code), trust_code=trust_code or not dry_run)
     if dry_run:
         print(slurm.submit(loaded, dry_run=True, check=check), end="")
     elif not check and (queued := slurm.queued_job(loaded)):
-        print(f"Job {queued[0]} is in the queue for this run, and keeps its own recipe. Its log is {queued[1]}")
+        safe_print(f"Job {queued[0]} is in the queue for this run, and keeps its own recipe. Its log is {queued[1]}")
     else:
         job = slurm.next_job_folder(loaded, check)
         job_id = slurm.submit(loaded, check=check)
-        print(f"Submitted job {job_id}. Its log will be {log_path(job, job_id)}")
+        safe_print(f"Submitted job {job_id}. Its log will be {log_path(job, job_id)}")

@@ -3,8 +3,9 @@ from typing import Annotated
 
 import typer
 
+from ...redaction import safe_print
 from ...settings import require
-from .arguments import Overrides
+from .arguments import Overrides, TrustRecipe, with_trust
 
 
 def sweep(
@@ -14,6 +15,7 @@ def sweep(
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit a job for each run, as `ncp submit` does.")] = False,
     jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Train this many at once, here. For CPUs.")] = 1,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs and how far each has come.")] = False,
+    trust_code: TrustRecipe = False,
 ) -> None:
     """Train a grid of recipes and seeds, here or on Slurm. The same command resumes what is unfinished.
 
@@ -27,7 +29,7 @@ def sweep(
     from ..sweep.planner import Planner
 
     require(not slurm or jobs == 1, "--jobs is for runs on this machine, and does not go with --slurm")
-    planner = Planner(name, overrides or [], recipe)
+    planner = Planner(name, with_trust(overrides, trust_code), recipe, trust_code=trust_code or not dry_run)
     runs = planner.runs()
     for run in runs:
         launch = run.recipe.launch
@@ -49,9 +51,9 @@ def sweep(
         print(f"{len(left)} of {len(runs)} runs are unfinished; the same command resumes them.")
         raise typer.Exit(1)
     if diverged := [run.entry.folder for run in runs if execution.has_diverged(run)]:
-        print(f"Diverged, and not run again: {', '.join(diverged)}. For the others: ncp compare {folder}")
+        safe_print(f"Diverged, and not run again: {', '.join(diverged)}. For the others: ncp compare {folder}")
         raise typer.Exit(1)
     if not left and any(execution.saved_step(run) < run.recipe.train.steps for run in runs):
         print("The runs are paused at train.stop_at; without it they go on.")
     else:
-        print(f"{'When the jobs have finished' if left else 'All runs are finished'}: ncp compare {folder}")
+        safe_print(f"{'When the jobs have finished' if left else 'All runs are finished'}: ncp compare {folder}")

@@ -13,12 +13,14 @@ from ...analysis.experiments.sweep_index import RUNGS, Entry
 from ...errors import InputError
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token
+from ...redaction import redact_settings
 from ...settings import checked, one_of, require
 from ...train.datasets import dataset_of
 from ...train.dotted_keys import flat, is_code_file
 from ...train.tasks import architecture_from_parent
+from ...yaml_files import read_yaml
 from ..config import Recipe
-from ..recipe import BUNDLED, beside, bundled_names, find_file, load_recipe, read_yaml
+from ..recipe import BUNDLED, beside, bundled_names, find_file, is_stored, load_recipe
 from .ladder import SIZES, rung_settings
 
 MOST_RUNS = 1000
@@ -130,6 +132,10 @@ def _overrides(settings: Settings) -> list[str]:
     return [f"{key}={_text(value)}" for key, value in settings.items()]
 
 
+def _folder_name(words: list[str]) -> str:
+    return re.sub(r"[^\w.+-]+", "-", "_".join(filter(None, words)))
+
+
 def _in_turn(*layers: Settings) -> Settings:
     """A key that is set again moves to the end, as the later of train.steps and train.tokens counts."""
     merged: Settings = {}
@@ -152,7 +158,10 @@ def _budget_settings(recipe: Recipe, budget: float) -> Settings:
 
 
 class Planner:
-    """`overrides` come from the command line. They change the recipe before rungs are derived from it."""
+    """`overrides` come from the command line. They change the recipe before rungs are derived from it.
+
+    Without `trust_code`, no file is run that a run folder names.
+    """
 
     def __init__(
         self,
@@ -160,10 +169,12 @@ class Planner:
         overrides: Sequence[str] = (),
         recipe: str | None = None,
         vocab_size_of: Callable[[Recipe], int] | None = None,
+        trust_code: bool = True,
     ) -> None:
         self.vocab_size_of = vocab_size_of or (lambda recipe: self.shards(recipe).vocab_size)
         path = find_file(name, bundled=BUNDLED / "sweeps", kind="sweep")
         sweep = read_sweep(path)
+        self._trust_code, self._is_stored = trust_code, is_stored(path)
         if recipe is not None:  # what the file sets for single rungs was tuned for its own recipe
             sweep = replace(sweep, recipes=[str(find_file(recipe))], set_for={})
         require(sweep.recipes, f"{path} names no recipes; add `recipes: NAME`, or give --recipe")
@@ -183,7 +194,7 @@ class Planner:
 
     def shards(self, recipe: Recipe) -> Shards:
         """Opens each recipe's shards once, which also finds bad ones before any job starts."""
-        parent = (recipe.data.pairs or recipe.data.mask_documents) and recipe.train.init_from
+        parent = recipe.train.init_from
         key = repr((recipe.data, recipe.model.vocab_size, parent, recipe.data.mask_documents and recipe.model.chunk))
         if key not in self._shards:
             corpus = dataset_of(replace(recipe, run=replace(recipe.run, seed=0)))
@@ -195,11 +206,20 @@ class Planner:
             return architecture
         return replace(recipe.model, vocab_size=recipe.model.vocab_size or self.vocab_size_of(recipe))
 
+    def _load(self, source: str, overrides: Sequence[str]) -> Recipe:
+        if self._is_stored and not self._trust_code:  # A sweep file's keys become overrides, which are trusted.
+            recipe = load_recipe(source, overrides, run_code=False)
+            require(
+                not (recipe.model.parts or recipe.train.trust_code),
+                "this sweep file is in a run folder, and it runs code. If you trust it, pass --trust-code",
+            )
+        return load_recipe(source, overrides, trust_code=self._trust_code)
+
     def _sized(self, source: str, settings: Settings) -> Recipe:
         """The recipe with its architecture settled."""
         key = source, *_overrides(settings)
         if key not in self._recipes:
-            self._recipes[key] = recipe = load_recipe(source, key[1:])
+            self._recipes[key] = recipe = self._load(source, key[1:])
             recipe.model = self.architecture(recipe)
         return self._recipes[key]
 
@@ -228,9 +248,13 @@ class Planner:
         for source, (budget, variant), rung, *values in product(*axes, *sweep.grid.values()):
             point = dict(zip(sweep.grid, values, strict=True))
             stem = Path(source).stem if len(sweep.recipes) > 1 or not (rung or variant) else ""
-            kind = [stem, rung, *_overrides(point)]
+            kind = [stem, rung, *_overrides(redact_settings(point))]
             group = "_".join(filter(None, [*kind, variant, budget]))
-            folder = re.sub(r"[^\w.+-]+", "-", group)
+            folder = _folder_name([group])
+            # Release 0.2.0 left an address's secrets in the name, and a sweep that it began keeps its folders.
+            older = _folder_name([stem, rung, *_overrides(point), variant, budget])
+            if older != folder and any(self.folder.glob(f"{older}_seed*")):
+                folder = older
             family = ("_".join(filter(None, kind)) or Path(source).stem) if budget else None
             entry = Entry(folder, group, rung or None, float(budget) if budget else None, family)
             yield entry, source, self._settings(source, variant, rung, point, budget)
@@ -243,6 +267,6 @@ class Planner:
             require(name.lower() not in planned, f"two runs would share the folder {name}; give them distinct names")
             require(len(name.encode()) <= 200, f"{name} is too long for a folder; name such settings under `variants`")
             overrides = _overrides(settings | {"run.seed": seed, "run.name": name, "run.dir": self.folder / name})
-            recipe = load_recipe(source, overrides)
+            recipe = self._load(source, overrides)
             planned[name.lower()] = PlannedRun(replace(entry, folder=name), recipe, [source, *overrides], self.given)
         return list(planned.values())

@@ -145,3 +145,12 @@ def test_faults_are_named_before_anything_runs(plan, text, message):
 def test_no_name_leads_out_of_the_sweeps_folder(plan, tmp_path, name):
     (run,) = plan(f"recipes: tiny\nvariants: {{'{name}': {{}}}}", f"run.dir={tmp_path}")
     assert "/" not in run.entry.folder and run.recipe.run.dir == f"{tmp_path}/{run.entry.folder}"
+
+
+def test_no_secret_of_an_address_is_in_the_name_of_a_run(tmp_path):
+    addresses = [f"https://me:PASSWORD@host/{name}.npy?signature=TOKEN" for name in "ab"]
+    (path := tmp_path / "sweep.yaml").write_text(f"recipes: tiny\ngrid: {{data.paths: {addresses}}}")
+    runs = Planner(str(path), [f"run.dir={tmp_path}"]).runs()
+    assert [each.recipe.data.paths for each in runs] == [[address] for address in addresses]
+    names = repr([(each.entry, each.recipe.run) for each in runs])
+    assert "PASSWORD" not in names and "TOKEN" not in names
