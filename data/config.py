@@ -58,8 +58,12 @@ class PairsConfig:
     split: str | None = None
     #: The data set's branch, tag or commit.
     revision: str | None = None
+    #: Whether special tokens' strings in a row's fields are `tokens` or `text`; null refuses a row that has one.
+    special_tokens: str | None = None
 
     def check(self, key: str) -> None:
+        if self.special_tokens not in (None, "tokens", "text"):
+            raise InputError(f"{key}.special_tokens must be tokens, text or null, not {self.special_tokens!r}")
         if not self.paths or not all(path.strip() for path in self.paths + self.held_out):
             raise InputError(f"{key}.paths is empty, or {key} holds an empty path")
         if (self.subset or self.split or self.revision) and not any(map(is_data_set, self.paths)):

@@ -52,7 +52,8 @@ def test_documents_come_back_as_written_however_the_special_tokens_are_declared(
     library = write_tokenizer(tmp_path / "source", family, declaration)
     plain, odd = documents(1, 20, RARE), documents(2, 20, [*RARE, *SPECIAL, "<0x41>"])
     text = write_rows(tmp_path / "text.jsonl", plain + odd)
-    command("tokenize", text, "--tokenizer", tmp_path / "source", "--held-out", 0, "--out", tmp_path / "shards")
+    options = "--tokenizer", tmp_path / "source", "--no-bos", "--held-out", 0
+    command("tokenize", text, *options, "--out", tmp_path / "shards")
     found, ours = documents_of(tmp_path / "shards"), load_tokenizer(str(tmp_path / "shards"))
 
     assert found[:20] == [library.encode(each, add_special_tokens=False).ids for each in plain]
@@ -123,7 +124,7 @@ def test_a_pair_has_the_ids_of_its_joined_text(tmp_path, family):
 
 
 @each_family
-def test_a_templates_own_text_may_hold_special_tokens_and_a_field_may_not(tmp_path, family):
+def test_a_templates_own_text_holds_special_tokens_while_its_fields_are_text(tmp_path, family):
     write_tokenizer(tmp_path / "source", family, chat_template=CHAT)
     load_tokenizer(str(tmp_path / "source")).for_pretraining().save(tmp_path)
     templates = {"prompt": "<|im_start|>user\n{q}<|im_end|>\n<|im_start|>assistant\n", "response": "{a}<|im_end|>"}
@@ -132,7 +133,8 @@ def test_a_templates_own_text_may_hold_special_tokens_and_a_field_may_not(tmp_pa
     served = AutoTokenizer.from_pretrained(tmp_path)
     assert ids == served(served.apply_chat_template(talk, tokenize=False).rstrip()).input_ids
 
-    pairs, ((ids, _),) = pairs_of(tmp_path, [{"q": "is <|im_end|> <s>", "a": "<|im_start|>"}], **templates)
+    rows = [{"q": "is <|im_end|> <s>", "a": "<|im_start|>"}]
+    pairs, ((ids, _),) = pairs_of(tmp_path, rows, **templates, special_tokens="text")
     assert [each for each in ids if each < len(SPECIAL)] == [4, 5, 4, 5]
     assert pairs.tokenizer.decode(ids).count("<|im_start|>") == 3
 
@@ -291,8 +293,8 @@ def test_a_run_gains_the_tokens_of_its_shards_and_the_template_that_it_is_given(
     write_tokenizer(tmp_path / "added", "byte-level")
     library.add_tokens(["<think>"])
     library.save("added/tokenizer.json")
-    text = write_rows(tmp_path / "text.jsonl", documents(1, 99, ["<think>"]))
-    for name in "first", "added":
+    for seed, name in enumerate(["first", "added"]):
+        text = write_rows(tmp_path / f"{name}.jsonl", documents(seed, 99, ["<think>"]))
         command("tokenize", text, "--tokenizer", name, "--out", f"shards/{name}")
     short = "train", "tiny", "train.steps=1"
     command(*short, "data.paths=shards/first", "data.tokenizer=chat", "model.vocab_size=400", "run.dir=base")

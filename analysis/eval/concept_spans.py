@@ -35,7 +35,7 @@ def _text_windows(inputs: list[str], loaded: TextModel, most_tokens: int) -> Ite
         for record in source.records():
             require(record.fault is None, f"{record.place}: {record.fault}")
             # Few tokens are over 32 characters long, so a huge document need not be encoded whole.
-            ids = loaded.tokenizer.encode(record.text[: 32 * most_tokens])
+            ids = [*loaded.tokenizer.start_ids, *loaded.tokenizer.encode(record.text[: 32 * most_tokens])]
             yield from (ids[start : start + loaded.context] for start in range(0, len(ids), loaded.context))
 
 

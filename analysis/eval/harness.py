@@ -56,7 +56,11 @@ class Harness(TemplateLM):
             wholes.append(whole := self.tok_encode(prompt + answer))
             before = given[prompt] if prompt in given else self.tok_encode(prompt.rstrip())
             given[prompt] = before[: shared_length(before, whole[:-1])]
-        starts = (given[request.args[0]] for request in requests)
+        # An answer without a prompt may begin with its own BOS, which is then given and not scored.
+        starts = (
+            given[request.args[0]] or ([self.eot_token_id] if whole[:-1][:1] == [self.eot_token_id] else [])
+            for request, whole in zip(requests, wholes, strict=True)
+        )
         return self._loglikelihood_tokens(
             [(None, start, whole[len(start) :]) for start, whole in zip(starts, wholes, strict=True)]
         )
@@ -113,7 +117,9 @@ class Harness(TemplateLM):
         texts = [""] * len(requests)
         for (writing, group), written in zip(groups, self.workers.map(jobs, self.label, len(groups)), strict=True):
             for (place, prompt), tokens in zip(group, written, strict=True):
-                texts[place] = "".join(self.loaded.pieces(prompt, tokens))
+                # lm-eval's back end leaves special tokens out of an answer.
+                ordinary = [token for token in tokens if token not in self.loaded.tokenizer.special_ids]
+                texts[place] = "".join(self.loaded.pieces(prompt, ordinary))
                 for each in writing.until:
                     texts[place] = texts[place].partition(each)[0]
         return texts

@@ -14,9 +14,11 @@ from ...data.shards.shard import Shard
 from ...data.shards.sources import Source, evenly_spaced, open_shards
 from ...data.shards.vocabulary import Vocabulary, settle_vocabulary
 from ...data.tokenize.documents import Selection, find_inputs
+from ...data.tokenize.long_text import encode_in_pieces
 from ...data.tokenize.tokenizer import Tokenizer
 from ...data.tokenize.tokenizer_files import load_tokenizer, refuse_other_tokenizer
 from ...model.storage.loading import StoredModel
+from ...redaction import redact
 from ...settings import require
 from ...train.datasets import dataset_of_run, resplit_folder
 
@@ -60,6 +62,7 @@ def shard_passages(
     split = [file for file in files if file.startswith(f"{manifest_folder(file)}/{HELD_OUT_FOLDER}/")]
     vocabulary = settle_vocabulary(None, manifests, vocab)
     refuse_other_tokenizer(tokenizer, vocabulary.tokenizer)
+    vocabulary.refuse_other_start(tokenizer)
     if tokenizer and not manifests:
         vocabulary = Vocabulary(vocab, tokenizer.name, tokenizer.eos_id)
     require(
@@ -80,7 +83,7 @@ def shard_passages(
         shard, start = place
         return shard.read(start, min(context, shard.tokens - start), vocab).astype(np.int64), 1
 
-    name = f"{path} (held out)" if 0 < len(split) < len(files) else path
+    name = f"{redact(path)} (held out)" if 0 < len(split) < len(files) else redact(path)
     of_shards = load_tokenizer(vocabulary.tokenizer) if manifests and vocabulary.tokenizer else tokenizer
     return name, _windows(map_ahead(read, places, READ_THREADS, 4 * READ_THREADS), of_shards)
 
@@ -105,7 +108,7 @@ def held_out_passages(
 def text_passages(
     path: str, tokenizer: Tokenizer, context: int, limit: int | None, text_field: str
 ) -> Iterator[Passage]:
-    """Each document follows an EOS, and each of its tokens is predicted once, in the windows that lm-eval takes."""
+    """Predict each token of each document once, after the BOS or else the EOS, in the windows that lm-eval takes."""
     start_id = tokenizer.empty_prompt[-1]
     inputs, _ = find_inputs([path], Selection(text_field), out="")
 
@@ -117,10 +120,10 @@ def text_passages(
 
     def passages() -> Iterator[Passage]:
         for unit, text in enumerate(islice(documents(), limit)):
-            ids = np.array([start_id, *tokenizer.encode(text)], np.int64)
+            ids = np.fromiter(chain([start_id], chain.from_iterable(encode_in_pieces(tokenizer, text))), np.int64)
             # The model is not asked to predict text that the vocabulary lacks, or that the tokenizer drops.
-            kept = min(len(text.encode()), sum(map(len, tokenizer.spell(ids[1:].tolist()))))
-            size = None if tokenizer.unknown_id in ids[1:].tolist() else kept
+            kept = min(len(text.encode()), sum(map(len, tokenizer.spell(map(int, ids[1:])))))
+            size = None if tokenizer.unknown_id is not None and tokenizer.unknown_id in ids[1:] else kept
             for first in range(1, len(ids), context):
                 end = min(first + context, len(ids))
                 start = max(end - context - 1, 0)

@@ -4,7 +4,7 @@ Each pair has a row of its own, from position 0 and padded on the right, so batc
 """
 
 import hashlib
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from ...errors import InputError
 from ..config import DataConfig
+from ..consumed import Consumed, Cursor, pair_ids_of
 from ..dataset import Batch, DataSet, KeptTokenizer, share, short_count
 from ..shards.sources import HOLD_OUT_ONE_IN, weighted
 from ..tokenize.tokenizer import Tokenizer
@@ -51,8 +52,10 @@ class Pairs(DataSet):
         vocab_size: int | None,
         tokenizer: KeptTokenizer,
         version: int = ENCODING_VERSION,
+        inherited: Consumed | None = None,
     ) -> None:
         config.check()
+        self.inherited = inherited or Consumed()
         tokenizer = fetched(tokenizer) if tokenizer else None
         if config.tokenizer and version > 1:
             named = load_tokenizer(config.tokenizer)
@@ -75,9 +78,11 @@ class Pairs(DataSet):
         # A model that learns special tokens in its prompts must be given them when it generates.
         self.tokenizer = replace(tokenizer, special_in_prompts=True) if reader.encoder.marked else tokenizer
         self._sources = [_Source(pairs) for pairs in training]
-        self._set_order(config, seed, dict(zip(configs, map(len, training), strict=True)))
         self.remote_facts = {}
         self._counted = 0, [0] * len(configs)
+        self._pair_ids = [pair_ids_of(pairs) for pairs in training]
+        contents = {name: [(each.digest(), len(each))] for name, each in zip(configs, self._sources, strict=True)}
+        self._order_sources(config, seed, contents, self.inherited)
         rows = [(index, pair) for index, pairs in enumerate(held_out) for pair in pairs]
         super().__init__(self.source_names, self._batch(rows))
 
@@ -90,19 +95,33 @@ class Pairs(DataSet):
             whole.append(reader.read(source, key, notes))
             if source.held_out and most:
                 files = replace(source, paths=source.held_out, subset=None, split=None, revision=None)
-                held_out.append(sorted(reader.read(files, key, notes), key=lambda pair: pair.prompt_key)[:most])
+                candidates = self.inherited.with_new_prompts(reader.read(files, key, notes))
+                held_out.append(sorted(candidates, key=lambda pair: pair.prompt_key)[:most])
             else:
-                held_out.append(_withhold(whole[-1], min(most, max(1, len(whole[-1]) // HOLD_OUT_ONE_IN))))
+                candidates = self.inherited.with_new_prompts(whole[-1])
+                held_out.append(_withhold(candidates, min(most, max(1, len(whole[-1]) // HOLD_OUT_ONE_IN))))
         unseen = {pair.prompt_key for pairs in held_out for pair in pairs}
         training = [[pair for pair in pairs if pair.prompt_key not in unseen] for pairs in whole]
         for name, pairs, left in zip(self.source_names, whole, training, strict=True):
             self._notes[name].counts["not trained on, as the prompt is held out"] = len(pairs) - len(left)
             if not left or (most and not unseen):
+                from_what = " from those that the model was trained on" if self.inherited.pairs else ""
                 raise InputError(
-                    f"data.pairs.{name} has too few distinct prompts to keep held-out ones apart: "
+                    f"data.pairs.{name} has too few distinct prompts to keep held-out ones apart{from_what}: "
                     "add pairs, or set data.held_out.windows=0"
                 )
         return training, held_out
+
+    def _read_elsewhere(self, source: int, start: Cursor) -> Callable[[np.ndarray], np.ndarray] | None:
+        return self.inherited.pair_test(self._pair_ids[source])
+
+    def _with_details(self, own: Consumed) -> Consumed:
+        return own.with_pairs(self._pair_ids)
+
+    def added_ids(self) -> list[int]:
+        """Return the ids of the added tokens and stop tokens that occur in the training pairs."""
+        candidates = np.array(sorted({*self.tokenizer.added, *self.tokenizer.stop_ids}))
+        return candidates[np.any([np.isin(candidates, source.ids) for source in self._sources], axis=0)].tolist()
 
     def _content_identity(self) -> dict[str, str]:
         sources = zip(self.source_names, self._sources, strict=True)

@@ -11,7 +11,7 @@ from ...files import write_whole
 from ..remote.storage import MissingFile, read_all
 
 FORMAT = "ncp-shards"
-VERSION = 2
+VERSION = 3
 MANIFEST_FILE = "manifest.json"
 DRAFT_FILE = f".{MANIFEST_FILE}.partial"
 TOKENIZER_FILE = "tokenizer.json"
@@ -34,9 +34,13 @@ class Manifest:
     finished: bool = False
     #: Tokens that stand for text which the vocabulary lacks. Version 1 did not count them.
     unknown_tokens: int = 0
+    #: The ids before each document, such as a BOS. Versions 1 and 2 had none.
+    start_ids: list[int] = field(default_factory=list)
+    #: For a part, a digest of the list of files that all the parts divide among them. Versions 1 and 2 had none.
+    inputs_digest: str | None = None
 
     def __post_init__(self) -> None:
-        counts = [self.vocab_size, self.eos_id, *self.shards.values()]
+        counts = [self.vocab_size, self.eos_id, *self.start_ids, *self.shards.values()]
         if self.dtype not in ("uint16", "uint32") or not all(isinstance(count, int) for count in counts):
             raise ValueError("its dtype or one of its counts is not valid")
 

@@ -3,7 +3,7 @@
 import os
 from array import array
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -21,8 +21,10 @@ BATCHES_AT_ONCE = 2
 Encoded = list[tuple[Document, np.ndarray]]
 
 
-def encode_documents(tokenizer: Tokenizer, dtype: str, documents: Iterator[Document]) -> Generator[Encoded, None, None]:
-    """Batches of documents in their order, each with its ids, of which the last and no other is EOS."""
+def encode_documents(
+    tokenizer: Tokenizer, dtype: str, documents: Iterator[Document], start_ids: Sequence[int] = ()
+) -> Generator[Encoded, None, None]:
+    """Yield batches of documents in their order, each with its ids: `start_ids`, those of its text, and EOS."""
     little_endian = np.dtype(dtype).newbyteorder("<")
     backend, eos_id = tokenizer.backend, tokenizer.stop_ids[0]
 
@@ -31,6 +33,7 @@ def encode_documents(tokenizer: Tokenizer, dtype: str, documents: Iterator[Docum
         encoded = []
         for document, encoding in zip(batch, encodings, strict=True):
             ids = encoding.ids
+            ids[:0] = start_ids
             ids.append(eos_id)
             # This runs on one core, whatever their number, and `array` reads a list faster than NumPy does.
             encoded.append((document, np.asarray(array("I", ids), little_endian)))

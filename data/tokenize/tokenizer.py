@@ -53,7 +53,7 @@ class Tokenizer:
     roles: dict[str, str] = field(default_factory=dict)
     #: Ids beside EOS at which generation ends.
     other_stop_ids: tuple[int, ...] = ()
-    #: What a model trained elsewhere expects before a text, such as Llama's BOS.
+    #: What the model expects before every document and prompt, such as Llama's BOS.
     start_ids: tuple[int, ...] = ()
     #: Whether a special token's string in a prompt is that token. In a document it never is.
     special_in_prompts: bool = False
@@ -61,6 +61,8 @@ class Tokenizer:
     serving: dict[str, Any] = field(default_factory=dict, repr=False)
     #: How the makers of a model from elsewhere want it sampled, from generation_config.json. Exports pass it on.
     sampling: dict[str, Any] = field(default_factory=dict, repr=False)
+    #: Whether it was read from the folder of a model or of shards, so that `start_ids` say how a model reads text.
+    is_in_use: bool = field(default=False, compare=False, repr=False)
 
     @property
     def backend(self) -> "Backend":
@@ -86,6 +88,10 @@ class Tokenizer:
         model = json.loads(self.definition)["model"]
         return self.backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
+    def token(self, index: int) -> str:
+        """Return a token's string as declared. For an added token, the library's `id_to_token` may normalise it."""
+        return self.added[index].content if index in self.added else self.backend.id_to_token(index) or ""
+
     def id_of(self, role: str) -> int | None:
         return self.backend.token_to_id(self.roles[role]) if role in self.roles else None
 
@@ -99,14 +105,49 @@ class Tokenizer:
 
     @property
     def empty_prompt(self) -> list[int]:
-        """What the first token of a document follows."""
-        if not self.start_ids and self.eos_id is None:
+        """Return the ids that a text's first token is predicted from: as in lm-eval, the BOS or else the EOS."""
+        if self.start_ids:
+            return list(self.start_ids)
+        prefix = self.id_of("bos_token") if "bos_token" in self.roles else self.eos_id
+        if prefix is None:
             raise InputError(f"a text needs a token before its first, and {self.name} has no EOS to start from")
-        return list(self.start_ids or self.stop_ids[:1])
+        return [prefix]
 
-    def for_pretraining(self) -> "Tokenizer":
-        """For a model that is trained on documents, which nothing precedes but the EOS of the one before."""
-        return replace(self, start_ids=(), sampling={}, special_in_prompts="chat_template" in self.serving)
+    @property
+    def document_start(self) -> tuple[int, ...]:
+        """Return the ids that shards need before each document. A BOS that is also the EOS is there already."""
+        return () if self.start_ids == (self.eos_id,) else self.start_ids
+
+    def for_pretraining(self, start_ids: Sequence[int] = ()) -> "Tokenizer":
+        """Return the tokenizer of a new model that is trained on documents which begin with `start_ids`."""
+        return replace(self.starting_with(start_ids), sampling={}, special_in_prompts="chat_template" in self.serving)
+
+    def starting_with(self, start_ids: Sequence[int]) -> "Tokenizer":
+        """Return a copy that puts these ids before every text.
+
+        Without any, it declares no BOS other than its EOS, since lm-eval and transformers would start a text from it.
+        """
+        if start_ids:
+            bos = self.roles.get("bos_token", self.token(start_ids[0]))
+        else:
+            bos = self.roles.get("bos_token") if self.id_of("bos_token") == self.eos_id else None
+        return replace(self._with_bos(bos), start_ids=tuple(start_ids))
+
+    def _with_bos(self, bos: str | None) -> "Tokenizer":
+        """Return a copy that declares this BOS, and whose chat templates still write the text that they wrote."""
+        old = self.roles.get("bos_token")
+        if bos == old:
+            return self
+
+        def pinned(template: Any) -> Any:
+            if isinstance(template, list):
+                return [each | {"template": pinned(each["template"])} for each in template]
+            definition = f"{{% set bos_token = {json.dumps(old, ensure_ascii=False)} %}}"
+            return definition + template if old and "bos_token" in template else template
+
+        roles = {role: token for role, token in (self.roles | {"bos_token": bos}).items() if token}
+        serving = {key: pinned(value) if key == "chat_template" else value for key, value in self.serving.items()}
+        return replace(self, roles=roles, serving=serving)
 
     def stopping_at(self, ids: Iterable[int | None]) -> "Tokenizer":
         more = [each for each in ids if each is not None and each not in self.stop_ids]
@@ -116,9 +157,9 @@ class Tokenizer:
         return self.backend.encode(document, add_special_tokens=False).ids
 
     def encode_prompt(self, prompt: str) -> list[int]:
-        """The ids that an export's `AutoTokenizer` gives."""
+        """Return the ids that an export's `AutoTokenizer` gives, but with no second BOS if the prompt has its own."""
         backend = _shared_backend(self.definition, not self.special_in_prompts)
-        return [*self.start_ids, *backend.encode(prompt, add_special_tokens=False).ids]
+        return with_start(self.start_ids, backend.encode(prompt, add_special_tokens=False).ids)
 
     def spell(self, tokens: Iterable[int], previous: int | None = None) -> Iterator[bytes]:
         """Each token's bytes, even where they are part of a character. `previous` is None at a text's start."""
@@ -128,6 +169,10 @@ class Tokenizer:
             has_added_space = at_start if opens else after_added and previous in self.added
             yield self._bytes(token).removeprefix(b" ") if has_added_space else self._bytes(token)
             previous = token
+
+    def is_space(self, token: int) -> bool:
+        """Return True if the token is white space and does not end generation."""
+        return self._bytes(token).isspace() and token not in self.stop_ids
 
     def stream(self, tokens: Iterable[int], previous: int | None = None) -> Iterator[str]:
         """The text of tokens as they come. A character that spans several is held back until it is whole.
@@ -192,20 +237,22 @@ class Tokenizer:
         return None
 
     def standing_in_for(self, own: "Tokenizer") -> "Tokenizer":
-        """This one's special tokens and chat template, for a model that was trained with `own`."""
+        """Return this one's special tokens and chat template for a model that was trained with `own`, and its BOS."""
         if difference := own.difference(self):
             raise InputError(f"the model was trained with the tokenizer {own.name}, not with {self.name}: {difference}")
         special_in_prompts = own.special_in_prompts or "chat_template" in self.serving
-        roles = own.roles if self.eos_id is None else self.roles
+        bos_id = own.id_of("bos_token")
+        bos = None if bos_id is None else self.token(bos_id)
+        changed = replace(self, roles=own.roles) if self.eos_id is None else self._with_bos(bos or None)
         changed = replace(
-            self, roles=roles, start_ids=own.start_ids, special_in_prompts=special_in_prompts, sampling=own.sampling
+            changed, start_ids=own.start_ids, special_in_prompts=special_in_prompts, sampling=own.sampling
         )
         return changed.stopping_at(own.stop_ids)
 
     def extended_by(self, other: "Tokenizer", takes_template: bool = False) -> "Tokenizer":
         """For a model that goes on to read the other's ids, and so gains its added tokens, or a first chat template."""
         in_text = {index: token.content for index, token in other.added.items() if not token.special}
-        has_new_tokens = other.size > self.size or any(self.backend.id_to_token(i) != in_text[i] for i in in_text)
+        has_new_tokens = other.size > self.size or any(self.token(i) != in_text[i] for i in in_text)
         has_new_template = "chat_template" in other.serving and (takes_template or "chat_template" not in self.serving)
         if not (has_new_tokens or has_new_template):
             return self
@@ -221,7 +268,7 @@ class Tokenizer:
         """As config.json and generation_config.json state them."""
         stops = list(self.stop_ids)
         return {
-            "bos_token_id": self.id_of("bos_token"),
+            "bos_token_id": self.sampling.get("bos_token_id", self.id_of("bos_token")),
             "eos_token_id": stops if len(stops) > 1 else next(iter(stops), None),
             "pad_token_id": self.id_of("pad_token"),
         }
@@ -253,6 +300,11 @@ def _prepending(backend: "Backend", ids: Sequence[int]) -> Any:
 
     start = {"id": "start", "ids": list(ids), "tokens": [backend.id_to_token(each) for each in ids]}
     return TemplateProcessing("start $A", "start $A start:1 $B:1", [start]) if ids else None
+
+
+def with_start(start_ids: Sequence[int], ids: list[int]) -> list[int]:
+    """Put `start_ids` before the ids, unless they begin with them, as the text of a chat template may."""
+    return ids if ids[: len(start_ids)] == list(start_ids) else [*start_ids, *ids]
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ...errors import InputError
 from ..config import absolute_path, is_remote
 from ..remote.storage import MissingFile, read_all
-from ..shards.manifest import TOKENIZER_FILE
+from ..shards.manifest import TOKENIZER_FILE, read_manifest
 from .tokenizer import CONFIG_FILE, GENERATION_FILE, GENERIC_CLASS, Tokenizer, new_backend
 
 if TYPE_CHECKING:
@@ -58,7 +58,11 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def fetched(tokenizer: Tokenizer | str) -> Tokenizer:
-    return load_tokenizer(tokenizer).for_pretraining() if isinstance(tokenizer, str) else tokenizer
+    """Load a tokenizer that is known by name, for a new model. It has a BOS only if shards beside it have one."""
+    if not isinstance(tokenizer, str):
+        return tokenizer
+    manifest = None if is_hub_name(tokenizer) else read_manifest(posixpath.dirname(tokenizer_path(tokenizer)))
+    return load_tokenizer(tokenizer).for_pretraining(manifest.start_ids if manifest else ())
 
 
 def refuse_other_tokenizer(of_model: Tokenizer | str | None, of_shards: str | None) -> None:
@@ -139,11 +143,17 @@ def _assemble(name: str, backend: "Backend", folder: str) -> Tokenizer:
 
     roles = {key: found[0] for key in config if key.endswith("_token") and (found := known(config[key]))}
     before, after = _tokens_around_a_text(backend)
-    special = {index for index, token in backend.get_added_tokens_decoder().items() if token.special}
+    added = backend.get_added_tokens_decoder()
+    special = {index for index, token in added.items() if token.special}
+    sampling = {key: generation[key] for key in _SAMPLING if key in generation}
     for role in _ROLES_WITH_IDS:
         # A model's config often has its class's default ids, which here may be ordinary tokens.
         if ids := [each for each in stated_ids(role) if each in special or (role == "eos_token" and not special)]:
-            roles.setdefault(role, str(backend.id_to_token(ids[0])))
+            if role == "bos_token" and config and role not in roles:
+                # Only the model declares this BOS, as Qwen does. lm-eval asks the tokenizer, so that gets none.
+                sampling["bos_token_id"] = ids[0]
+            else:
+                roles.setdefault(role, added[ids[0]].content if ids[0] in added else str(backend.id_to_token(ids[0])))
 
     serving = {key: config[key] for key in ("chat_template", "padding_side") if config.get(key)}
     template_paths = sorted(Path(folder).glob(_NAMED_TEMPLATES))
@@ -161,22 +171,30 @@ def _assemble(name: str, backend: "Backend", folder: str) -> Tokenizer:
         start_ids=tuple(before),
         special_in_prompts=not config.get("split_special_tokens"),
         serving=serving,
-        sampling={key: generation[key] for key in _SAMPLING if key in generation},
+        sampling=sampling,
+        is_in_use=bool(generation or model_config),
     )
     if tokenizer.eos_id is None:
         # It is the token that closes every text, or else the only special one that has no other use.
         unused = after[-1:] or list(special - {*before, tokenizer.unknown_id, *map(tokenizer.id_of, roles)})
         tokenizer = with_eos(tokenizer, unused[0]) if len(unused) == 1 else tokenizer
     tokenizer = tokenizer.stopping_at(stated_ids("eos_token"))
-    return tokenizer.for_pretraining() if is_first_format else tokenizer
+    if is_first_format:
+        return tokenizer.for_pretraining()
+    # Release 0.2.0 left a BOS declared for a model that was trained from scratch without one.
+    is_trained_here = config.get("split_special_tokens") and GENERIC_CLASS in config.values()
+    return tokenizer.starting_with(before) if is_trained_here else tokenizer
 
 
 def with_eos(tokenizer: Tokenizer, eos_id: int) -> Tokenizer:
     if eos_id == tokenizer.eos_id:
         return tokenizer
-    eos = str(tokenizer.backend.id_to_token(eos_id))
+    eos = tokenizer.token(eos_id)
     definition = _definition(new_backend(tokenizer.definition, special_as_text=False), [eos])
-    return replace(tokenizer, definition=definition, roles=tokenizer.roles | {"eos_token": eos})
+    changed = replace(tokenizer, definition=definition, roles=tokenizer.roles | {"eos_token": eos})
+    # A BOS that was only another name for the old EOS no longer comes before any text.
+    was_eos = tokenizer.eos_id is not None and tokenizer.id_of("bos_token") == tokenizer.eos_id
+    return changed.starting_with(changed.start_ids) if was_eos else changed
 
 
 def _listed(value: Any) -> list[Any]:

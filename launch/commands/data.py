@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...errors import InputError
-from .terminal import harmless
+from ...redaction import harmless, safe_print
 
 if TYPE_CHECKING:
     from ...data.pairs.pairs import Pairs
@@ -28,12 +28,12 @@ def data(
     """
     from ...data.pairs.pairs import Pairs
     from ...data.shards.corpus import Corpus
-    from ...train.datasets import dataset_of
+    from ...train.datasets import as_it_would_start, dataset_of
     from ..recipe import load_recipe
 
     if row and step is None:
         raise InputError("--row needs --step")
-    loaded = load_recipe(recipe, overrides or [], run_code=False)
+    loaded = as_it_would_start(load_recipe(recipe, overrides or [], run_code=False))
     steps, batch_size = loaded.train.steps, loaded.train.batch_size
     if step is not None and step > steps:
         raise InputError(f"--step {step} is past the end of the run, which has {steps:,} steps")
@@ -44,8 +44,8 @@ def data(
     assert isinstance(corpus, Corpus | Pairs)
     if step is None:
         tokenizer = corpus.tokenizer.name if isinstance(corpus, Pairs) else corpus.tokenizer
-        print(f"{steps:,} steps of {batch_size:,} windows; tokenizer: {tokenizer or 'not named'}")
-        print(*corpus.summary(loaded.data_position(steps) + batch_size), sep="\n")
+        safe_print(f"{steps:,} steps of {batch_size:,} windows; tokenizer: {tokenizer or 'not named'}")
+        safe_print(*corpus.summary(loaded.data_position(steps) + batch_size), sep="\n")
     elif isinstance(corpus, Pairs):
         _show_pairs(corpus, loaded.data_position(step), row or list(range(batch_size)), None if row else tokens)
     else:
@@ -60,7 +60,7 @@ def _show_rows(corpus: "Corpus", position: int, rows: list[int], shown: int) -> 
     windows = [corpus.window(position + row) for row in rows]
     for row, window, ids in zip(rows, windows, corpus.read(windows).tokens.tolist(), strict=True):
         # Few distinct ids mark the runs of repeated text that are a common cause of spikes.
-        print(
+        safe_print(
             f"row {row}  source {corpus.source_names[window.source]}  {window.shard.path}  "
             f"token {window.start:,}  distinct ids {len(set(ids)) / len(ids):.0%}"
         )
@@ -72,7 +72,7 @@ def _show_rows(corpus: "Corpus", position: int, rows: list[int], shown: int) -> 
 def _show_pairs(pairs: "Pairs", position: int, rows: list[int], shown: int | None) -> None:
     for row in rows:
         source, (ids, cut, _) = pairs.pair(position + row)
-        print(f"row {row}  source {pairs.source_names[source]}  {len(ids):,} tokens")
+        safe_print(f"row {row}  source {pairs.source_names[source]}  {len(ids):,} tokens")
         for name, part, previous in ("prompt", ids[:cut], None), ("response", ids[cut:], int(ids[cut - 1])):
             text = pairs.tokenizer.decode(part[:shown].tolist(), previous)
             print(f"    {name}: {text!r}{' ...' if shown and shown < len(part) else ''}")

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ...redaction import harmless
 from ...settings import require
 from .model_arguments import ComputeType, ModelName, TokenizerName, TrustCode
-from .terminal import harmless
 
 if TYPE_CHECKING:
     from ...model.inference.text import TextModel

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ...errors import InputError
+from ...redaction import safe_print
 
 if TYPE_CHECKING:
     from ...data.shards.manifest import Manifest
@@ -51,11 +52,22 @@ def tokenize(
     max_tokens: Annotated[
         float | None, typer.Option(metavar="N", help="Stop at this many tokens in all, such as 10e9.")
     ] = None,
-    held_out: Annotated[float, typer.Option(metavar="SHARE", help="The share of documents to hold out.")] = 0.01,
+    held_out: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", help="The share of documents to hold out; if unset, 0.01, up to about 20M tokens."
+        ),
+    ] = None,
     shard_tokens: Annotated[int, typer.Option(metavar="N", help="Start a new shard after this many.")] = 1 << 28,
     eos: Annotated[
         str | None,
         typer.Option(metavar="TOKEN", help="The token that ends a document; the tokenizer's if unset."),
+    ] = None,
+    bos: Annotated[
+        bool | None,
+        typer.Option(
+            "--bos/--no-bos", help="Begin each document with the BOS; if unset, as the tokenizer's model does."
+        ),
     ] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Name and pass over bad records.")] = False,
     part: Annotated[
@@ -80,7 +92,7 @@ def tokenize(
     cap = None if max_tokens is None else int(max_tokens)
     own = Part.parse(part) if part else None
     cap = own.share(cap) if own and cap and cap > 0 else cap
-    settings = Settings(tokenizer, train_vocab, eos, held_out, cap, shard_tokens, selection)
+    settings = Settings(tokenizer, train_vocab, eos, held_out, cap, shard_tokens, selection, bos)
     found, skipped = find_inputs(inputs, selection, folder)
     if skipped:
         kinds = ", ".join(f"{count:,} {ending}" for ending, count in skipped.most_common(5))
@@ -109,7 +121,7 @@ def tokenize(
     with _progress(count, cap, "training the tokenizer" if train_vocab else "starting") as report:
         manifest = tokenize_to_shards(found, Path(folder), settings, on_bad_record, report, own)
     bad = manifest.bookmark["bad_records"]
-    print(
+    safe_print(
         f"{Path(out, own.folder) if own else out}: {manifest.tokens(held_out=False):,} training and "
         f"{manifest.tokens(held_out=True):,} held-out tokens from {manifest.documents:,} documents, "
         f"{manifest.vocab_size:,} ids as {manifest.dtype}" + (f"; skipped {bad:,} bad records" if bad else "")
@@ -119,7 +131,7 @@ def tokenize(
 
 
 def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    safe_print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager

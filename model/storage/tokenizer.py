@@ -19,12 +19,18 @@ _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 def tokenizer_of(stored: StoredModel) -> Tokenizer | None:
     if stored.tokenizer is None:
         return None
-    tokenizer = load_tokenizer(stored.tokenizer)
-    if not isinstance(stored, Checkpoint) or (stored.manifest.version > 1 and not stored.manifest.tokenizer):
-        return tokenizer
+    if not isinstance(stored, Checkpoint):
+        return load_tokenizer(stored.tokenizer)
+    tokenizer = stored.load_tokenizer()
     if stored.manifest.tokenizer:  # only its name was kept, for shards made elsewhere
         return tokenizer.for_pretraining()
-    return _with_true_eos(tokenizer, stored).for_pretraining()
+    if stored.manifest.version == 1:
+        return _with_true_eos(tokenizer, stored).for_pretraining()
+    history = stored.manifest.history
+    if stored.manifest.version == 2 and not (history and history.inherited.since):
+        # That version left a BOS declared for a model that was trained from scratch without one.
+        return tokenizer.starting_with(tokenizer.start_ids)
+    return tokenizer
 
 
 def _with_true_eos(tokenizer: Tokenizer, stored: Checkpoint) -> Tokenizer:

@@ -58,3 +58,11 @@ def test_text_is_decoded_and_cannot_steer_the_terminal(tmp_path, run_tokenize, c
 def test_places_outside_the_run_are_refused(overrides, options, message):
     with pytest.raises(InputError, match=message):
         data("tiny", overrides, **options)
+
+
+@pytest.mark.parametrize("step", [None, 1])
+def test_escape_codes_in_names_do_not_reach_the_terminal(overrides, tmp_path, capsys, step):
+    path = counting(tmp_path / "a\x1b[2J.npy", 1000, 90)
+    data("tiny", [f"data.sources.web\x1b[31m={path}", *overrides[2:]], step=step)
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed and r"web\x1b[31m" in printed

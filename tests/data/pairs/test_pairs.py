@@ -90,7 +90,8 @@ def test_every_way_of_saving_the_pairs_reads_the_same(pairs_of, tmp_path, monkey
 
 def test_templates_reach_inside_fields_and_leave_their_text_alone(pairs_of, tmp_path):
     rows = [{"q": "{q} <|endoftext|>", "a": {"values": [42, 7]}}]
-    pairs = pairs_of(write(tmp_path / "a.jsonl", rows), prompt="{{Q}}: {q}\nA:", response=" {a.values.0}")
+    templates = {"prompt": "{{Q}}: {q}\nA:", "response": " {a.values.0}"}
+    pairs = pairs_of(write(tmp_path / "a.jsonl", rows), **templates, special_tokens="text")
     assert first(pairs, 1) == [("{Q}: {q} <|endoftext|>\nA:", " 42<|endoftext|>")]
     assert pairs.pair(0)[1].ids.tolist().count(pairs.eos_id) == 1
 

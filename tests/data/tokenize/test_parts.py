@@ -55,3 +55,33 @@ def test_a_wrong_part_is_refused(tokenize, part, message):
     tokenize("parts", "--part", "0/3")
     with pytest.raises(InputError, match=message):
         tokenize("parts", "--part", part)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_part_is_refused_if_the_list_of_files_has_changed(tokenize, tmp_path, version):
+    tokenize("parts", "--part", "0/2")
+    if version == 2:
+        manifest = json.loads((path := tmp_path / "parts/part-00000-of-00002/manifest.json").read_text())
+        del manifest["inputs_digest"], manifest["start_ids"], manifest["settings"]["bos"]
+        path.write_text(json.dumps(manifest | {"version": 2}))
+    (tmp_path / "text/0.jsonl").rename(tmp_path / "0.jsonl")
+    with pytest.raises(InputError, match="part-00000-of-00002 differ in their lists of files"):
+        tokenize("parts", "--part", "1/2")
+    (tmp_path / "0.jsonl").rename(tmp_path / "text/0.jsonl")
+    tokenize("parts", "--part", "1/2")
+
+
+@pytest.mark.parametrize("option", [("--shard-tokens", 99), ("--max-tokens", 999), ("--train-vocab", 280)])
+def test_parts_must_have_the_same_options(tokenize, option):
+    tokenize("parts", "--part", "0/2")
+    with pytest.raises(InputError, match=f"differ in ({option[0]}|their tokenizer)"):
+        tokenize("parts", "--part", "1/2", *option)
+
+
+def test_parts_that_could_not_see_each_other_are_checked_when_they_are_read(tokenize, tmp_path):
+    tokenize("parts", "--part", "0/2")
+    (tmp_path / "text/0.jsonl").unlink()
+    tokenize("elsewhere", "--part", "1/2")
+    (tmp_path / "elsewhere/part-00001-of-00002").rename(tmp_path / "parts/part-00001-of-00002")
+    with pytest.raises(InputError, match="differ in their lists of files"):
+        Corpus(DataConfig(paths=[str(tmp_path / "parts")], seq_len=16), 0, None)

@@ -281,8 +281,8 @@ def test_training_holds_shards_to_their_manifest(inputs, run_tokenize, tokenizer
     (out / "tokenizer.json").unlink()
     refused("tokenizer.json does not exist")
     manifest = (out / "manifest.json").read_text()
-    (out / "manifest.json").write_text(manifest.replace('"version": 2', '"version": 3'))
-    refused("format version 3, newer than 2")
+    (out / "manifest.json").write_text(manifest.replace('"version": 3', '"version": 4'))
+    refused("format version 4, newer than 3")
     for damaged in (manifest[:100], "", manifest.replace("uint16", "text")):
         (out / "manifest.json").write_text(damaged)
         refused("manifest.json is damaged")
