@@ -166,6 +166,7 @@ def test_wandb_gets_no_secret_from_the_recipe_or_the_command_line(server, tmp_pa
         run(address(server), tmp_path / "run", {"log.wandb_project": "test"})
         callers.log({"still": 1})
         assert wandb.run is callers and sys.argv is arguments
+        callers.finish()
     finally:
         wandb.teardown()
     assert list(tmp_path.glob("run/wandb/offline-*/*.wandb")) and not leaks(tmp_path / "run")

@@ -74,7 +74,7 @@ def _legend(figure: Figure, lines: dict[str, Any]) -> None:
 def _curve(group: Group, key: str, cost: str = "token") -> tuple[np.ndarray, np.ndarray]:
     """The mean over the seeds that have come furthest, as costs and values."""
     runs: list[Run] = group.finished or group.runs
-    longest = max((run.spent("token", key) for run in runs), key=len)
+    longest = max((run.spent("token", key) for run in runs), key=lambda tokens: tokens[-1:].tolist())
     runs = [run for run in runs if np.array_equal(run.spent("token", key), longest)]
     costs, values = np.mean([(run.spent(cost, key), run.values(key)) for run in runs], 0)
     if len(costs) <= MOST_POINTS:

@@ -19,10 +19,13 @@ class PathShortener:
     def __init__(self, paths: Iterable[str] = ()) -> None:
         parts = {path: path.strip("/").split("/") for path in paths if path.startswith("/") and path.strip("/")}
         uses = Counter(tuple(names[start:]) for names in parts.values() for start in range(len(names)))
-        self._short = {}
+        self._short: dict[str, str] = {}
+        taken = Counter[str]()
         for path, names in parts.items():
-            start = max((start for start in range(len(names)) if uses[tuple(names[start:])] == 1), default=0)
-            self._short[path] = "/".join(["...", *names[start:]])
+            # The first two folders, as in /home/alice, are never shown. Paths that differ only there get a number.
+            starts = (start for start in range(2, len(names)) if uses[tuple(names[start:])] == 1)
+            taken[short := "/".join(["...", *names[max(starts, default=-1) :]])] += 1
+            self._short[path] = short + f" ({taken[short]})" * (taken[short] > 1)
         known = "|".join(map(re.escape, sorted(parts, key=len, reverse=True)))
         self._known = re.compile(f"{_START}(?:{known})(?!/)") if known else None
 

@@ -1,12 +1,13 @@
 """What finished and running runs have recorded, grouped so that each group differs in its seed alone."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from ...yaml_files import read_yaml
 from .metrics import MEASUREMENTS, Columns, read_measurements, read_training
 from .sweep_index import SPEEDRUN_STAGES, Entry, read_index
 
+Value = TypeVar("Value")
 LOSS = "val/ntp"
 #: What a run spends, and how each is named for people.
 COSTS = {"token": "tokens", "flop": "FLOPs", "time": "training seconds"}
@@ -152,10 +154,29 @@ class Run:
     def final_loss(self) -> float | None:
         return float(losses[-1]) if self.state == "finished" and len(losses := self.values(LOSS)) else None
 
+    def read_tokenizer(self, read: Callable[[str], Value]) -> Value | None:
+        """Call `read` with the tokenizer's file or name. If a running job prunes that file, use the next checkpoint."""
+        while saved := checkpoints_in(RunFolder(self.path).checkpoints):
+            try:
+                name = Checkpoint(saved[max(saved)]).tokenizer
+                return read(name) if name else None
+            except (InputError, OSError):
+                if os.path.lexists(saved[max(saved)]):
+                    raise
+        return read(name) if (name := self.recipe["data.tokenizer"]) else None
+
     @cached_property
-    def tokenizer(self) -> str | None:
-        saved = checkpoints_in(RunFolder(self.path).checkpoints)
-        return Checkpoint(saved[max(saved)]).tokenizer if saved else self.recipe["data.tokenizer"]
+    def tokenizer_content(self) -> str | bytes | None:
+        """Return the bytes of the tokenizer's file, or its name if it is not a local file."""
+
+        def content(name: str) -> str | bytes:
+            return (
+                Path(name).read_bytes()
+                if Path(name).parent.parent.name == "checkpoints" or Path(name).is_file()
+                else name
+            )
+
+        return self.read_tokenizer(content)
 
 
 @dataclass
@@ -250,13 +271,13 @@ def require_comparable(runs: Sequence[Run]) -> None:
     for run in runs:
         require(run.recipe["data.held_out.windows"], f"{run.path} has no held-out loss: data.held_out.windows is 0")
         require(run.has_held_out_loss, f"{run.path} is a drafter, which has no held-out next-token loss")
-        if run.tokenizer is not None:
-            file = Path(run.tokenizer)
-            by_content.setdefault(file.read_bytes() if file.is_file() else run.tokenizer, run)
+        if run.tokenizer_content is not None:
+            by_content.setdefault(run.tokenizer_content, run)
     if len(by_content) > 1:
         first, *others = by_content.values()
         for other in others:
-            difference = load_tokenizer(str(first.tokenizer)).difference(load_tokenizer(str(other.tokenizer)))
+            ours, theirs = (each.read_tokenizer(load_tokenizer) for each in (first, other))
+            difference = ours is not None and theirs is not None and ours.difference(theirs)
             require(
                 not difference,
                 f"{first.path} and {other.path} have different tokenizers, so their losses do not compare",

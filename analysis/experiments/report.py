@@ -156,7 +156,7 @@ def _add_routes(page: Page, groups: Sequence[Group]) -> None:
 
 def _path_shortener(groups: Sequence[Group]) -> PathShortener:
     runs = [run for group in groups for run in group.runs]
-    settings = [value for run in runs for value in (*run.recipe.values(), str(run.path), run.history.inherited.since)]
+    settings = [value for run in runs for value in (*run.recipe.values(), run.history.inherited.since)]
     values = (each for value in settings for each in (value if isinstance(value, list) else [value]))
     return PathShortener(value for value in values if isinstance(value, str))
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from runs import rows, run
 from scipy import stats
 from tokenizers import Tokenizer, models
 
+from ncp.analysis.experiments import records
 from ncp.analysis.experiments.compare import gap_over_seeds
 from ncp.errors import InputError
 from ncp.launch.commands.compare import compare
@@ -188,3 +190,18 @@ def test_real_runs_compare_and_their_time_is_summed_over_restarts(tmp_path, shar
 
     with pytest.raises(InputError, match="different held-out windows"):
         compared(base, run(shards, tmp_path / "fewer", {"data.held_out.windows": 6, "train.stop_at": 1}))
+
+
+def test_a_checkpoint_that_is_pruned_meanwhile_gives_way_to_the_next(tmp_path, shards, compared, monkeypatch):
+    base = run(shards, tmp_path / "base", {"checkpoint.every": 3})
+    newest, opened = base / "checkpoints/step-00000006", records.Checkpoint
+    waiting = newest.rename(tmp_path / "waiting")
+
+    def pruning(path):
+        if waiting.exists():
+            waiting.rename(newest)
+            shutil.rmtree(path)
+        return opened(path)
+
+    monkeypatch.setattr(records, "Checkpoint", pruning)
+    assert compared(base, shutil.copytree(base, tmp_path / "copy"))["runs"][1]["final_gap"] == 0

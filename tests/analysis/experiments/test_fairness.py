@@ -39,9 +39,12 @@ def test_text_that_was_split_again_does_not_pass_for_held_out(tmp_path):
     for model, path in (folder, shards), (folder, tmp_path / "link"), (tmp_path / "branch", shards):
         with pytest.raises(InputError, match="cannot stand for unseen text"):
             command("eval", model, "--shards", path)
-    assert "tokenized again since" in command(*branching, f"data.paths={shards}", f"run.dir={tmp_path / 'second'}")
+    with pytest.raises(InputError, match="tokenized again since"):
+        command(*branching, f"data.paths={shards}", f"run.dir={tmp_path / 'second'}")
     adapting = f"train.init_from={folder}", f"data.paths={shards}", f"run.dir={tmp_path / 'adapted'}", "train.steps=1"
-    assert "Forgetting will not be measured: the data" in command("train", "adapt-small", *adapting)
+    assert "Forgetting will not be measured: the data" in command(
+        "train", "adapt-small", *adapting, "data.held_out.windows=0"
+    )
 
 
 def test_a_resume_on_other_held_out_text_is_refused(shards, tmp_path):

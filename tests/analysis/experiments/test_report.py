@@ -15,6 +15,7 @@ from runs import VOCAB, rows, run
 from tokenizers import Tokenizer, models
 
 from ncp.analysis.experiments import figures, metrics
+from ncp.analysis.experiments.local_paths import PathShortener
 from ncp.analysis.experiments.records import Run, load_groups
 from ncp.analysis.experiments.sweep_index import Entry, add_to_index
 from ncp.analysis.experiments.tables import scores_table
@@ -176,6 +177,11 @@ def test_the_report_names_no_local_folder(tmp_path):
     assert not re.search(f"alice|My Data|{tmp_path.name}|^/scratch", text, re.MULTILINE)
     assert "['.../one/shards', 'https://host/public/a.npy']" in page.texts
     assert {"data.paths=.../one/shards", "data.paths=.../two/shards"} <= set(page.plots["loss"])
+
+
+def test_paths_that_differ_only_in_their_users_stay_distinct_without_naming_them():
+    paths = ["/home/alice/shards", "/home/bob/shards"]
+    assert list(map(PathShortener(paths), paths)) == [".../shards", ".../shards (2)"]
 
 
 def test_a_long_log_is_thinned_as_it_is_read_and_keeps_spikes_and_measurements(tmp_path, monkeypatch):
