@@ -79,8 +79,8 @@ def read_measurements(path: Path) -> tuple[Columns, Row, int]:
 def read_training(path: Path, row_count: int) -> Columns:
     """Return the losses, gradient norm, learning rate and speed.
 
-    In a long run, one row stands for a stretch of rows and has their highest losses and gradient norm, so that a spike
-    shows. The last row is kept as it is. Runs of one length get the same stretches, so seeds can be averaged.
+    In a long run, one row stands for a stretch of rows and has their highest main loss and gradient norm, so that a
+    spike shows. The last row is kept as it is. Runs of one length get the same stretches, so seeds can be averaged.
     """
     stride = 1 << (max(row_count - 1, 0) // MOST_TRAINING_ROWS).bit_length()
 
@@ -101,9 +101,10 @@ def is_plotted_loss(key: str) -> bool:
 
 
 def _peaks(text: bytes, row: Row) -> Row:
-    """Find the highest value of the row's losses and gradient norm in these lines. NaN counts as the highest."""
+    """Find the highest value of the main loss and the gradient norm in these lines. NaN counts as the highest."""
     peaks = {}
-    for key in (key for key in row if is_plotted_loss(key) or key == "grad_norm"):
+    losses = ["loss/ntp"] if "loss/ntp" in row else filter(is_plotted_loss, row)  # A drafter has losses of its own.
+    for key in row.keys() & {*losses, "grad_norm"}:
         # The search is faster when its first character is rare, so the opening quote is checked last.
         name = re.escape(json.dumps(key).encode()[1:])
         numbers = re.findall(rb'%s(?<="%s): ?(null|-?\d+\.?\d*(?:e[+-]?\d+)?)' % (name, name), text)
