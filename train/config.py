@@ -1,15 +1,9 @@
 """The sections of a recipe that every kind of run has."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ..settings import NotesAssignments, at_least, one_of, positive, require
-
-#: The spellings that OmegaConf accepts for the other Boolean keys.
-_BOOLEANS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "n", "off", "0"), False
-)
 
 
 @dataclass
@@ -67,15 +61,6 @@ class TrainConfig(NotesAssignments):
     reshard: bool | str = "auto"
     #: End the job when a rank makes no progress for this long.
     timeout_minutes: float = 30.0
-
-    def __post_init__(self) -> None:
-        # A recipe's values arrive as text, and OmegaConf does not convert a key that may also be text.
-        for name in "micro_batch_size", "shard_size":
-            if isinstance(value := getattr(self, name), str):
-                with suppress(ValueError):
-                    setattr(self, name, int(value))
-        if isinstance(self.reshard, str):
-            self.reshard = _BOOLEANS.get(self.reshard.lower(), self.reshard)
 
     def compiles_on(self, device_type: str) -> bool:
         return device_type == "cuda" and self.kernels == "auto" if self.compile is None else self.compile

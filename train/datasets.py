@@ -14,8 +14,8 @@ from ..data.consumed import Consumed
 from ..data.dataset import DataSet, KeptTokenizer
 from ..data.pairs.pairs import ENCODING, Pairs
 from ..data.shards.corpus import Corpus
-from ..data.shards.manifest import Manifest
-from ..data.shards.sources import resplit_among
+from ..data.shards.manifest import HELD_OUT_FOLDER, Manifest
+from ..data.shards.sources import resplit_among, resplit_error
 from ..data.tokenize.tokenizer_files import is_hub_name
 from ..errors import InputError
 from ..model.storage.checkpoint import Checkpoint, run_of
@@ -158,15 +158,28 @@ def training_places(data: DataConfig) -> set[str]:
     return {os.path.realpath(each) for each in chain(data.paths, *data.sources.values()) if not is_remote(each)}
 
 
+def refuse_unrecorded_resplit(data: DataConfig, parent: Checkpoint) -> None:
+    """Refuse to validate on the split of a folder that has changed since a run from before version 3 read it.
+
+    Later checkpoints record their corpora, and opening the branch's data checks those.
+    """
+    if parent.manifest.consumed or not data.held_out.windows or data.held_out.names_shards:
+        return
+    folders = [place for place in training_places(data) if os.path.isdir(os.path.join(place, HELD_OUT_FOLDER))]
+    is_all_there = all(map(os.path.exists, training_places(parent.data_config())))
+    if is_all_there and (changed := _changed_folder(parent, folders)):
+        raise resplit_error(changed)
+
+
 def resplit_folder(stored: StoredModel, manifests: dict[str, Manifest]) -> str | None:
     """Return one of these folders whose held-out split the model or an ancestor may have trained on.
 
     That happens when a corpus is tokenized again with a larger share held out.
     """
-    return resplit_among(manifests, lineage_of(stored).consumed) or changed_folder(stored, manifests)
+    return resplit_among(manifests, lineage_of(stored).consumed) or _changed_folder(stored, manifests)
 
 
-def changed_folder(stored: StoredModel, folders: Iterable[str]) -> str | None:
+def _changed_folder(stored: StoredModel, folders: Iterable[str]) -> str | None:
     """Return one of these folders that has changed since the model, or an ancestor that is still there, read it."""
     places, seen = set(map(os.path.realpath, folders)), set()
     while isinstance(stored, Checkpoint) and stored.manifest.sha256 not in seen:

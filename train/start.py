@@ -16,13 +16,12 @@ from ..model.weights import Weights
 from ..settings import require
 from .checkpoint import newest_sound, verify
 from .datasets import (
-    changed_folder,
     held_out_digest,
     kept_tokenizer,
     lineage_for,
     open_branch_dataset,
     open_dataset,
-    training_places,
+    refuse_unrecorded_resplit,
     with_data_offset,
 )
 from .distributed.ranks import Ranks
@@ -166,11 +165,7 @@ def _branch(recipe: TrainRecipe, ranks: Ranks, say: Say) -> Start:
         if goes_on:
             with ranks.together():
                 _go_on_from(parent, start)
-        is_unrecorded = parent.manifest.consumed is None  # For any other, opening the data has checked this.
-        if is_unrecorded and (
-            changed := ranks.from_leader(lambda: changed_folder(parent, training_places(recipe.data)))
-        ):
-            say(f"{changed} was tokenized again since that run read it, so its held-out text may not be new to it.")
+        ranks.from_leader(lambda: refuse_unrecorded_resplit(recipe.data, parent))
     _say_if_too_long(recipe, context_length(parent), say)
     identity = parent.manifest.sha256 if isinstance(parent, Checkpoint) else inherited.since_digest
     start.history = replace(start.history, parent=identity, context=_inherited_context(recipe, parent))

@@ -103,9 +103,10 @@ def open_sources(config: DataConfig, vocab_size: int | None, facts: RemoteFacts,
     each = config.held_out.windows and max(1, config.held_out.windows // len(apart))
     chosen = {name: source.spread(each) for name, source in apart.items()}
     withheld, length = _reserved_windows(whole, inherited), config.seq_len
+    of_held_out = set(map(manifest_folder, chain(*held_out.values()))) & manifests.keys()
+    if each and (resplit := resplit_among({folder: manifests[folder] for folder in of_held_out}, inherited)):
+        raise resplit_error(resplit)
     if each and not named:
-        if resplit := resplit_among(manifests, inherited):
-            raise resplit_error(resplit)
         # It is not known which windows of text that was tokenized again are new, so only its split can be held out.
         traceable = {
             name: source for name, source in whole.items() if not _was_retokenized(source, manifests, inherited)

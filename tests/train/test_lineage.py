@@ -130,6 +130,14 @@ def test_a_corpus_with_a_larger_held_out_share_is_refused_anywhere(text, tmp_pat
         command("eval", tmp_path / "export", "--shards", tmp_path / "0.5")
 
 
+def test_a_folder_that_was_split_again_since_an_unrecorded_run_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored/0.1.0", tmp_path / "project"))
+    shutil.rmtree("shards/text")
+    command("tokenize", "text.jsonl", "--tokenizer", "tokenizer", "--held-out", 0.6, "--out", "shards/text")
+    with pytest.raises(InputError, match="shards/text was tokenized again since"):
+        run("shards/text", "branch", SHORT | {"train.init_from": "runs/base"})
+
+
 def test_the_card_names_the_base_its_licence_and_each_stage_after_all_are_deleted(shards, tmp_path):
     base = tmp_path / "models--owner--Small-1M/snapshots/0123abc"
     family_model(base, "Llama", num_hidden_layers=2)
