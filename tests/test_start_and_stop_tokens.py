@@ -182,3 +182,9 @@ def test_a_normalised_eos_keeps_its_name_and_id():
     Path("base/tokenizer_config.json").unlink()
     Path("base/config.json").write_text('{"eos_token_id": 2}')
     assert load_tokenizer("base").roles["eos_token"] == "</s>"
+
+
+@pytest.mark.parametrize("model", ["runs/base", "exports/base"])
+def test_a_stored_model_that_declares_a_bos_which_it_never_saw_still_starts_from_eos(model):
+    loaded = TextModel.load(Path(__file__).parent / "stored/0.2.0" / model)
+    assert loaded.encode("") == [loaded.tokenizer.eos_id]

@@ -74,6 +74,15 @@ def _in_batches(passages: Iterable[Passage], batch_tokens: int) -> Iterator[list
             yield [held[place] for place in group]
 
 
+def _summed_by_unit(rows: np.ndarray) -> np.ndarray:
+    """Add up the rows of `_sums` that have the same unit, since a long document has very many."""
+    units, places = np.unique(rows[:, 0], return_inverse=True)
+    totals = np.zeros((len(units), rows.shape[1]))
+    np.add.at(totals, places, rows)
+    totals[:, 0] = units
+    return totals
+
+
 def _ratio(tops: np.ndarray, bottoms: np.ndarray) -> tuple[float, float]:
     """The ratio of the sums, and its standard error if the units are independent."""
     if not (total := bottoms.sum()):
@@ -98,11 +107,9 @@ def measure(
             yield each
 
     jobs = (partial(_sums, batch) for batch in _in_batches(sampled(), batch_tokens))
-    sums = [np.array(rows) for rows in workers.map(jobs, name)]
+    sums = [_summed_by_unit(np.array(rows)) for rows in workers.map(jobs, name)]
     require(sums, f"{name} holds nothing to predict")
-    units, *columns = np.concatenate(sums).T
-    _, units = np.unique(units, return_inverse=True)
-    nats, tokens, text_nats, text_bytes, *by_span = (np.bincount(units, column) for column in columns)
+    _, nats, tokens, text_nats, text_bytes, *by_span = _summed_by_unit(np.concatenate(sums)).T
     loss, loss_error = _ratio(nats, tokens)
     require(math.isfinite(loss), f"the loss on {name} is not finite: the model's training diverged")
     bits, bits_error = _ratio(text_nats / math.log(2), text_bytes)
