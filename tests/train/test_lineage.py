@@ -187,3 +187,12 @@ def test_the_step_before_the_decay_is_saved_and_never_pruned(shards, tmp_path):
     run(shards, tmp_path, PLAIN | keys | {"checkpoint.every": 2, "checkpoint.keep": 1})
     train(load_recipe(tmp_path, ["train.steps=10"]))
     assert saved_steps(tmp_path) == [3, 6, 10]
+
+
+def test_a_run_that_began_without_milestones_resumes_by_its_bundled_recipe(shards, tmp_path):
+    sizes = {"model.decoder_layers": 1, "data.tokenizer": None, "train.micro_batch_size": None}
+    small = overrides(shards, tmp_path, SHORT | sizes)
+    without = "checkpoint.milestone_every=null", "checkpoint.milestone_before_decay=false"
+    train(load_recipe("plain-190m", [*small, *without, "train.stop_at=1"]))
+    assert train(load_recipe("plain-190m", small)) == 2
+    assert load_recipe(tmp_path).checkpoint.milestone_every is None
