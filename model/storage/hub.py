@@ -1,5 +1,6 @@
 """Models on the Hugging Face Hub, written `owner/name` or `owner/name@revision`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from .folder import ADAPTER, CONFIG, INDEX, SINGLE, format_of, refuse_adapter, w
 from .stored_config import read_json
 
 #: No code and no pickles.
-FILES = [INDEX, *HUB_FILES, "README.md", "lineage.json"]
+FILES = [INDEX, *HUB_FILES]
 #: Our docs keep their files in these, so `runs/x` is a path even where there is no such folder.
 LOCAL_FOLDERS = ("runs", "exports", "checkpoints", "shards")
 
@@ -29,6 +30,8 @@ def download_model(name: str, trust_code: bool = False, with_weights: bool = Tru
     format_of(stored).read_config(stored)
     if not with_weights:
         return folder
+    with suppress(InputError):  # A cache that an earlier release filled lacks these, and must still work offline.
+        _download(name, ["README.md", "lineage.json"], options)
     if (folder / INDEX).exists():  # a single file takes precedence over the shards, so look for one first
         folder = _download(name, [SINGLE], options)
     return _download(name, [*FILES, *weight_files(folder), *[STORED_FILES] * trust_code], options)
