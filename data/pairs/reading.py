@@ -98,7 +98,7 @@ class MarkupEncoder:
         encoded = [encoding.ids for encoding in encodings]
         for content, name in self._stand_ins.items():
             # A normalised token matches only where its normalised form occurs, such as after a space.
-            index = self._backend.token_to_id(name)
+            index = self._backend.token_to_id(name) or 0
             pairs = zip(texts, encoded, strict=True) if self._special[content].normalized else ()
             if any(text.count(name) != ids.count(index) for text, ids in pairs):
                 raise InputError(

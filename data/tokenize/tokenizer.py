@@ -127,10 +127,11 @@ class Tokenizer:
 
         Without any, it declares no BOS other than its EOS, since lm-eval and transformers would start a text from it.
         """
+        bos = self.roles.get("bos_token")
         if start_ids:
-            bos = self.roles.get("bos_token", self.token(start_ids[0]))
-        else:
-            bos = self.roles.get("bos_token") if self.id_of("bos_token") == self.eos_id else None
+            bos = bos or self.token(start_ids[0])
+        elif self.id_of("bos_token") != self.eos_id:
+            bos = None
         return replace(self._with_bos(bos), start_ids=tuple(start_ids))
 
     def _with_bos(self, bos: str | None) -> "Tokenizer":
