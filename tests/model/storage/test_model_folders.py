@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, fields, replace
 
 import pytest
 import torch
+from model_hub import start_hub
 from models import PLAIN, SMALL, VARIANTS, lively_model, random_tokens
+from runs import ncp
 from safetensors.torch import load_file, save_file
 from stored_models import OLMO3, family_model, text_model, write_model
 from transformers import AutoModelForCausalLM
@@ -141,3 +143,21 @@ def test_weights_of_two_types_load_without_rounding(tmp_path):
     folder = write_model(tmp_path / "out", model)
     assert modeling_ncp.NCPForCausalLM.from_pretrained(folder).decoder.norm.weight.equal(model.decoder.norm.weight)
     assert NCPForCausalLM.from_pretrained(folder).network.decoder.norm.weight.equal(model.decoder.norm.weight)
+
+
+@pytest.mark.slow
+def test_a_model_on_the_hub_is_read_by_the_same_rules(tmp_path):
+    both, adapter = (tmp_path / "hub/owner" / name / "main" for name in ("both", "adapter"))
+    family_model(tmp_path / "old", "Llama", initializer_range=0.5).save_pretrained(both, max_shard_size="20KB")
+    newer, tokens = family_model(adapter, "Llama"), random_tokens(1, 9)
+    shutil.copytree(adapter, both, dirs_exist_ok=True)
+    (adapter / "adapter_config.json").write_text("{}")
+    hub, environment = start_hub(tmp_path / "hub", tmp_path / "home")
+    try:
+        ncp("export", "owner/both", "--out", "out", env=environment, cwd=tmp_path)
+        refused = ncp("export", "owner/adapter", "--out", "other", env=environment, cwd=tmp_path, check=False)
+    finally:
+        hub.shutdown()
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits.equal(newer(tokens).logits)
+    assert "peft adapter" in refused.stderr
+    assert {name for name in hub.served if name.endswith(".safetensors")} == {"both/model.safetensors"}
