@@ -12,6 +12,7 @@ from typing import Any, TypeVar, get_type_hints
 from .errors import InputError
 
 Schema = TypeVar("Schema")
+MOST_RANKS = 2**17
 
 
 class NotesAssignments:
@@ -112,6 +113,10 @@ def at_most(section: str, config: object, most: int, *names: str) -> None:
         value = getattr(config, name)
         if value is not None:
             require(value <= most, f"{section}.{name} must be at most {most:,}, not {value}")
+
+
+def check_gpus(gpus: int) -> None:
+    require(1 <= gpus <= MOST_RANKS, f"--gpus must be at least 1 and at most {MOST_RANKS:,}, not {gpus}")
 
 
 def positive(section: str, config: object, *names: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..settings import at_least, at_most, positive, require
+from ..settings import MOST_RANKS, at_least, at_most, positive, require
 from ..train.eval_config import Scorer
 from ..train.recipe import TrainRecipe
 from .slurm.options import GPU_OPTIONS, Options, gpu_requests, number, parse, seconds, share
@@ -15,7 +15,7 @@ from .slurm.options import GPU_OPTIONS, Options, gpu_requests, number, parse, se
 #: Slurm holds the lead of a warning in 16 bits.
 MOST_WARNING_SECONDS = 2**16 - 1
 #: These limits are far above any real run. They stop a slip of the keys before it exhausts the memory.
-MOST_TOKENS, MOST_STEPS, MOST_SIZE, MOST_RANKS = 10**15, 10**9, 2**24, 2**17
+MOST_TOKENS, MOST_STEPS, MOST_SIZE = 10**15, 10**9, 2**24
 #: Where some settings came from, and the settings.
 Layer = tuple[str, dict[str, Any]]
 

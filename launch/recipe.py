@@ -26,6 +26,7 @@ BUNDLED = Path(__file__).parents[1] / "configs"
 MOST_FILES = 100
 #: In the recipe of a Slurm job: the keys that were typed when it was submitted.
 TYPED = "typed"
+SWEEP_KEYS = ("recipes", "set", "variants", "flops", "rungs", "set_for", "grid", "seeds")
 
 
 def bundled_names(folder: Path = BUNDLED) -> list[str]:
@@ -42,6 +43,13 @@ def find_file(name: str, folder: Path = Path(), bundled: Path = BUNDLED, kind: s
 
 def is_run(name: str) -> bool:
     return name not in bundled_names() and Path(name, "run.json").expanduser().is_file()
+
+
+def is_sweep(name: str) -> bool:
+    """Return True if the name is that of a sweep. A recipe of the same name goes first."""
+    if (path := Path(name).expanduser()).is_file():
+        return bool(read_yaml(path).keys() & set(SWEEP_KEYS))
+    return name in bundled_names(BUNDLED / "sweeps") and name not in bundled_names()
 
 
 def is_stored(path: Path) -> bool:

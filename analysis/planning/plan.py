@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...kernels import flash
 from ...model.cost import flops_per_token
-from ...settings import one_of, require
+from ...settings import check_gpus, one_of, require
 from ...train.distributed import step_time as timing
 from ...train.distributed.fitting import Budget, as_typed, best_micro_batch, choose_layout, how_to_fit, shard_sizes
 from ...train.distributed.hardware import GPUS
@@ -15,7 +15,7 @@ from ...train.recipe import TrainRecipe
 
 #: The plan names a layout, a wait or a slower network only if it changes the step time by at least this share.
 WORTH_SAYING = 0.1
-MOST_GPUS, FASTEST_NETWORK = 2**17, 1e6
+FASTEST_NETWORK = 1e6
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def make_plan(
 ) -> Plan:
     """`network` is in Gb/s into each node; None stands for what is usual with that GPU."""
     one_of("--gpu", gpu, *GPUS)
-    require(1 <= gpus <= MOST_GPUS, f"--gpus must be at least 1 and at most {MOST_GPUS:,}, not {gpus}")
+    check_gpus(gpus)
     require(0 < mfu <= 1, f"--mfu is a share of the peak, such as 0.45, not {mfu}")
     require(
         network is None or 1e-3 <= network <= FASTEST_NETWORK,

@@ -25,7 +25,7 @@ from ...errors import InputError
 from ...extras import needed
 from ..config import DATA_SET_PREFIX, absolute_path, is_data_set, is_remote
 from ..remote.storage import is_web, list_folder, match, open_stream, read_range, real_path
-from .data_sets import DataFiles, DataSetSplit, ReadOptions
+from .data_sets import DataSetSplit, ReadOptions
 
 #: The tokenizer needs some 160 bytes of memory for each character of a document.
 MAX_DOCUMENT_CHARACTERS = 1 << 24
@@ -108,7 +108,9 @@ def find_inputs(
     for argument in arguments:
         if is_data_set(argument):
             parts = _data_set_inputs(argument.removeprefix(DATA_SET_PREFIX), selection, library_types)
-            found: list[tuple[Hashable, Input]] = [(part.name, part) for part in parts]
+            found: list[tuple[Hashable, Input]] = [
+                (_identity(part.paths[0]) if part.paths else part.name, part) for part in parts
+            ]
         else:
             paths = match(absolute_path(argument))
             files = (file for path in paths for file in _files(path, selection, out, skipped))
@@ -170,7 +172,7 @@ def _files(path: str, selection: Selection, out: str, skipped: Counter[str]) -> 
     return files
 
 
-def _file_input(path: str, text_field: str | None) -> Input:
+def _file_input(path: str, text_field: str | None, options: ReadOptions | None = None) -> Input:
     def stamp() -> Any:
         if is_remote(path):
             return path, read_range(path, 0, 1)[1]
@@ -178,7 +180,7 @@ def _file_input(path: str, text_field: str | None) -> Input:
 
     if _endings(path)[0] == ".arrow":
         raise InputError(f"{path} is a table; give its folder as a data set: {DATA_SET_PREFIX}{os.path.dirname(path)}")
-    return Input(path, stamp, partial(_guarded, path, partial(_file_records, path, text_field)), (path,))
+    return Input(path, stamp, partial(_guarded, path, partial(_file_records, path, text_field, options)), (path,))
 
 
 def _file_records(path: str, text_field: str | None, options: ReadOptions | None = None) -> Iterator[Record]:
@@ -322,7 +324,7 @@ def _table(path: str, text_field: str | None, options: ReadOptions) -> Iterator[
     with _open_text(path) as file:
         quoting: Any = csv.QUOTE_NONE if options.quoting == csv.QUOTE_NONE else csv.QUOTE_MINIMAL
         reader = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True)
-        rows = filter(any, reader)
+        rows = (cells for cells in reader if "".join(cells).strip())
         names = options.columns or next(rows, [])
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise InputError(f"{path} has two columns named {repeated[0]!r}")
@@ -362,7 +364,7 @@ def _data_set_inputs(name: str, selection: Selection, library_types: bool) -> li
     if not library_types:
         _check_no_file_is_left_out(data_set)
     if selection.text_field is None:
-        return [_downloaded_data_set(data_set, library_types)]
+        return _downloaded_data_set(data_set, library_types)
     return _streamed_data_set(data_set, selection.text_field)
 
 
@@ -411,22 +413,18 @@ def _streamed_data_set(data_set: DataSetSplit, text_field: str) -> list[Input]:
     return [part(index) for index in range(count)]
 
 
-def _downloaded_data_set(data_set: DataSetSplit, library_types: bool) -> Input:
+def _downloaded_data_set(data_set: DataSetSplit, library_types: bool) -> list[Input]:
     """Rows are read at every start of a run, perhaps without a network, so they are downloaded and not streamed."""
     label = f"{DATA_SET_PREFIX}{data_set.name}"
     with data_set.opening("\nFor a machine without a network, run `ncp fetch` on one that has.") as datasets:
-        own: DataFiles | None = None if library_types else data_set.downloaded_files(datasets)
-        if own is None:
-            rows = datasets.load_dataset(
-                data_set.name, data_set.subset, split=data_set.split, revision=data_set.revision
-            )
+        if not library_types and (own := data_set.downloaded_files(datasets)):
+            return [_file_input(path, None, own.options) for path in own.paths]
+        rows = datasets.load_dataset(data_set.name, data_set.subset, split=data_set.split, revision=data_set.revision)
 
     def records() -> Iterator[Record]:
-        if own:
-            return (record for path in own.paths for record in _file_records(path, None, own.options))
         return (Record(f"{label}, row {number}", row=row) for number, row in enumerate(rows, 1))
 
-    return Input(label, lambda: own.paths if own else rows.cache_files, partial(_guarded, label, records))
+    return [Input(label, lambda: rows.cache_files, partial(_guarded, label, records))]
 
 
 def _no_field(text_field: str, present: list[str]) -> str:

@@ -11,7 +11,7 @@ import typer
 
 from ...errors import InputError
 from ...redaction import safe_print
-from ...settings import require
+from ...settings import check_gpus, require
 from .arguments import Overrides, TrustRecipe, with_trust
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ ASSUMED_VOCAB_SIZE = 32_768
 
 def plan(
     recipe: Annotated[
-        str, typer.Argument(metavar="RECIPE", help="A recipe or a sweep: a bundled name, or a YAML file.")
+        str, typer.Argument(metavar="RECIPE", help="A recipe or a sweep: a bundled name, a YAML file or a run folder.")
     ],
     overrides: Overrides = None,
     gpus: Annotated[
@@ -48,25 +48,28 @@ def plan(
 
     Example: ncp plan ncp-8.9b --gpus 64 --gpu h100 --network 400
     """
+    from ..recipe import is_sweep, load_recipe
+
+    _assumed_vocab_size.cache_clear()
+    check_gpus(1 if gpus is None else gpus)
+    require(price is None or 0 <= price < math.inf, f"--price is that of one GPU for one hour, not {price}")
+    overrides = with_trust(overrides, trust_code)
+    loaded = None if is_sweep(recipe) else load_recipe(recipe, overrides, trust_code=trust_code)
+    # These import PyTorch, which bad input need not wait for.
     from ...analysis.planning.plan import make_plan
     from ...data.dataset import short_count
     from ...train.distributed.memory import GIB
     from ...train.dotted_keys import setting_text
-    from ..recipe import load_recipe
-    from ..sweep.planner import Planner, is_sweep
-
-    _assumed_vocab_size.cache_clear()
-    require(price is None or 0 <= price < math.inf, f"--price is that of one GPU for one hour, not {price}")
+    from ..sweep.planner import Planner
 
     def plan_of(loaded: "Recipe") -> "Plan":
         return make_plan(loaded, _gpus(loaded, gpus), gpu.lower(), mfu, network, loaded.launch.ranks_a_node)
 
-    overrides = with_trust(overrides, trust_code)
-    if is_sweep(recipe):
+    if loaded is None:
         planner = Planner(recipe, overrides, vocab_size_of=_vocab_size, trust_code=trust_code)
         _plan_sweep(planner, plan_of, gpus, gpu.lower(), price, as_json)
         return
-    loaded = _settled(load_recipe(recipe, overrides, trust_code=trust_code))
+    loaded = _settled(loaded)
     gpus, found = _gpus(loaded, gpus), plan_of(loaded)
     if as_json:
         print(json.dumps(asdict(found), indent=1))

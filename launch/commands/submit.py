@@ -21,10 +21,12 @@ def submit(
     Example: ncp submit ncp-1b data.paths=shards/mine launch.nodes=4 launch.partition=gpu launch.time=12:00:00
     """
     from ..recipe import load_recipe
+
+    loaded = load_recipe(recipe, with_trust(overrides, trust_code), trust_code=trust_code or not dry_run)
+    # These import PyTorch, which bad input need not wait for.
     from ..slurm import submit as slurm
     from ..slurm.queue import log_path
 
-    loaded = load_recipe(recipe, with_trust(overrides, trust_code), trust_code=trust_code or not dry_run)
     if dry_run:
         print(slurm.submit(loaded, dry_run=True, check=check), end="")
     elif not check and (queued := slurm.queued_job(loaded)):

@@ -16,6 +16,8 @@ TOLERANCE = 0.01
 FFN_MULTIPLE = 8
 #: A rung derives these from the recipe's own. Whatever else it sets, it fixes.
 SIZES = ("model.encoder_layers", "model.concept_layers", "model.decoder_layers", "model.ffn_width")
+#: The results of `_equal_plain`, which builds many models, for the points of a grid that share an architecture.
+_equal_sizes: dict[str, dict[str, Any]] = {}
 
 
 def _concept_parts(model: ModelConfig) -> list[str]:
@@ -59,10 +61,14 @@ def rung_settings(rung: str, recipe: Recipe) -> dict[str, Any]:
         **dict.fromkeys(f"model.parts.{name}" for name in _concept_parts(model)),
         **dict.fromkeys(f"loss.added.{name}" for name in _concept_parts(model) if name in recipe.loss.added),
     }
-    if rung == "plain-equal-compute":
-        return plain | _equal_plain(model, lambda each: flops_per_token(each, recipe.data.seq_len).total)
-    if rung == "plain-equal-parameters":
-        return plain | _equal_plain(model, parameter_count)
+    costs: dict[str, Callable[[ModelConfig], float]] = {
+        "plain-equal-compute": lambda each: flops_per_token(each, recipe.data.seq_len).total,
+        "plain-equal-parameters": parameter_count,
+    }
+    if rung in costs:
+        if (key := repr((rung, model, recipe.data.seq_len))) not in _equal_sizes:
+            _equal_sizes[key] = _equal_plain(model, costs[rung])
+        return plain | _equal_sizes[key]
     olmo = {"optim.name": "adamw", "model.init_std": 0.02, "model.qk_norm": "full"}
     if recipe.optim.muon_lr is not None:  # the learning rate of the matrices, which are most of the model
         olmo |= {"optim.lr": recipe.optim.muon_lr, "optim.muon_lr": None}

@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...analysis.experiments.sweep_index import RUNGS, Entry
+from ...data.pairs.pairs import ENCODING
 from ...errors import InputError
 from ...model.config import ModelConfig
 from ...model.cost import flops_per_token
@@ -17,10 +18,11 @@ from ...redaction import redact_settings
 from ...settings import checked, one_of, require
 from ...train.datasets import dataset_of
 from ...train.dotted_keys import flat, is_code_file
+from ...train.history import own_checkpoint
 from ...train.tasks import architecture_from_parent
 from ...yaml_files import read_yaml
 from ..config import Recipe
-from ..recipe import BUNDLED, beside, bundled_names, find_file, is_stored, load_recipe
+from ..recipe import BUNDLED, beside, find_file, is_stored, load_recipe
 from .ladder import SIZES, rung_settings
 
 MOST_RUNS = 1000
@@ -56,13 +58,6 @@ class PlannedRun:
     arguments: list[str]
     #: The keys that were typed on the sweep's command line.
     typed: Collection[str] = ()
-
-
-def is_sweep(name: str) -> bool:
-    """And not a recipe, which goes first."""
-    if (path := Path(name).expanduser()).is_file():
-        return bool(read_yaml(path).keys() & {each.name for each in fields(SweepFile)})
-    return name in bundled_names(BUNDLED / "sweeps") and name not in bundled_names()
 
 
 def read_sweep(path: Path) -> SweepFile:
@@ -194,8 +189,10 @@ class Planner:
 
     def shards(self, recipe: Recipe) -> Shards:
         """Opens each recipe's shards once, which also finds bad ones before any job starts."""
-        parent = recipe.train.init_from
-        key = repr((recipe.data, recipe.model.vocab_size, parent, recipe.data.mask_documents and recipe.model.chunk))
+        own = own_checkpoint(recipe) if recipe.data.pairs or recipe.train.init_from else None
+        # A run that has saved keeps the encoding and the held-out set that it began with.
+        start = recipe.train.init_from, own and (own.manifest.data.get(ENCODING), own.manifest.held_out)
+        key = repr((recipe.data, recipe.model.vocab_size, start, recipe.data.mask_documents and recipe.model.chunk))
         if key not in self._shards:
             corpus = dataset_of(replace(recipe, run=replace(recipe.run, seed=0)))
             self._shards[key] = Shards(corpus.vocab_size, corpus.identity(), corpus.held_out_identity())

@@ -138,6 +138,12 @@ def test_a_folder_is_refused_if_the_library_would_ignore_one_of_its_files(tmp_pa
             reader(f"hf:{tmp_path}/set")
 
 
+@pytest.mark.parametrize("text_field", ["text", None])
+def test_a_file_is_read_once_if_it_is_also_in_a_data_set(tmp_path, text_field):
+    (path := tmp_path / "set/a.jsonl").write_text(json_lines([{"text": "a"}]))
+    assert len(find_inputs([f"hf:{path.parent}", str(path)], Selection(text_field), "")[0]) == 1
+
+
 def test_a_card_gives_the_layout_of_its_tables(tmp_path, responses):
     card = "---\nconfigs:\n- config_name: default\n  data_files: a.csv\n  sep: ';'\n  names: [id, text]\n%s---\n"
     (tmp_path / "set/a.csv").write_text("a;007\nb;1,5\n")
