@@ -5,7 +5,7 @@ import json
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
+from contextlib import ExitStack, nullcontext, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from ..data.shards.manifest import digest
 from ..files import write_whole
 from ..model.storage.checkpoint import Checkpoint
 from ..model.storage.loading import context_length, open_base, open_model
+from ..train import benchmark_progress
 from ..train.adapt_config import AdaptConfig
 from ..train.distributed.ranks import Ranks, join_ranks
 from ..train.folder import RunFolder
@@ -40,18 +41,27 @@ def check_adaptation(recipe: Recipe) -> None:
 def report_adaptation(recipe: TrainRecipe) -> None:
     """Every rank calls it: they share the benchmarks, and Slurm ends a job soon after one of them has left."""
     folder, adapt = RunFolder(str(recipe.run.dir)), recipe.adapt
-    with join_ranks(None, recipe.train.timeout_minutes) if is_worker() else nullcontext() as ranks:
+    with ExitStack() as stack:
+        ranks = stack.enter_context(join_ranks(None, recipe.train.timeout_minutes)) if is_worker() else None
+        is_leader = ranks is None or ranks.is_leader
         stored = open_model(folder.path)
         assert isinstance(stored, Checkpoint)
+        with ranks.together() if ranks else nullcontext():
+            if is_leader and adapt.has_benchmarks:  # Until they are scored, the run is neither free nor finished.
+                folder.claim()
+                stack.callback(folder.lock.release)
+                benchmark_progress.record(folder, unscored=stored.step)
         scores = []
         try:
             if adapt.has_benchmarks:
                 scores = [_scores(stored, adapt, of_base, ranks) for of_base in (True, False)]
         finally:  # the losses stand without them
-            if ranks is None or ranks.is_leader:
+            if is_leader:
                 report = adaptation_report(stored, folder.rows(), *scores)
                 write_whole(folder.path / REPORT_FILE, json.dumps(report, indent=1) + "\n")
                 say("".join(f"\n{table.text()}\n" for table in adaptation_tables(report)))
+        if is_leader and scores:
+            benchmark_progress.record(folder, unscored=None)
 
 
 def _scores(stored: Checkpoint, adapt: AdaptConfig, of_base: bool, ranks: Ranks | None) -> Any:

@@ -226,6 +226,8 @@ def statuses(paths: Sequence[str], queue: Queue) -> list[Status]:
         found or not paths,
         f"{', '.join(paths)} is neither a run's folder nor that of a sweep that has begun, and holds none",
     )
+    errors = [f"{each.path}: {each.error}" for each in found.values() if each.state == "unreadable"]
+    require(not errors or len(errors) < len(found), "\n".join(errors))
     return list(found.values())
 
 

@@ -7,14 +7,14 @@ MOST_CRASHES = 2
 
 
 def begin(folder: RunFolder, step: int) -> None:
-    """Mark a step as unscored. The attempt counts as a crash until `end` is called."""
+    """Mark a step as unscored. The attempt counts as a crash until `record` is called."""
     about = folder.about()
     crashes = about.get("scoring_crashes", 0) if about.get("unscored") == step else 0
     folder.describe(unscored=step, scoring_crashes=crashes + 1)
 
 
-def end(folder: RunFolder, unscored: int | None) -> None:
-    """Record an attempt that did not crash. `unscored` is its step if a request to stop cut it short."""
+def record(folder: RunFolder, unscored: int | None) -> None:
+    """Record which step is unscored, if any, with no crash counted against it."""
     folder.describe(unscored=unscored, scoring_crashes=0)
 
 
@@ -26,5 +26,5 @@ def is_pending(folder: RunFolder, step: int, last_step: int, has_benchmarks: boo
     gives_up = step < last_step and about.get("scoring_crashes", 0) >= MOST_CRASHES
     if about["unscored"] == step and has_benchmarks and not gives_up:
         return True
-    end(folder, None)
+    record(folder, None)
     return False

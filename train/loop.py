@@ -116,6 +116,7 @@ def _train(recipe: TrainRecipe, most_steps: int | None) -> Outcome:
                     trainer.announce(folder, start)
                 if is_unscored:  # W&B has closed the row of this step, and would drop another with its number.
                     folder.count_repeated_steps(1)
+                    folder.describe(error=None)
                 has_begun.set()
                 reporter = stack.enter_context(Reporter(recipe, folder, trainer.step, trainer.objective.names[0]))
         del start  # and with it the files that it has open
@@ -145,7 +146,7 @@ def _conclude(trainer: Trainer, stop: Event, tell: Callable[[str], None]) -> Out
     is_postponed = ranks.total(stop.is_set())[0] and trainer.step == steps and trainer.recipe.adapt.has_benchmarks
     with ranks.together():
         if is_postponed and ranks.is_leader:
-            benchmark_progress.end(folder, trainer.step)
+            benchmark_progress.record(folder, trainer.step)
     is_unscored = ranks.from_leader(lambda: folder.about().get("unscored") is not None)
     is_finished = trainer.step == steps and not is_unscored
     tell(f"{'Finished' if is_finished else 'Paused'} at step {trainer.step} of {steps}; the run is in {folder.path}.")
@@ -248,7 +249,7 @@ def _score(trainer: Trainer, stop: Event, reporter: Reporter | None) -> None:
     with ranks.together():
         if reporter is not None:
             reporter.add_scores({"step": trainer.step, "tokens": trainer.tokens, "seconds": trainer.seconds}, scores)
-            benchmark_progress.end(folder, unscored)
+            benchmark_progress.record(folder, unscored)
 
 
 def _stop_if_diverged(trainer: Trainer, row: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ _STEP = re.compile(rb'"step": *(\d+)')
 
 
 def _is_complete(line: bytes) -> bool:
-    return line.endswith(b"\n") and not line.isspace() and b"\0" not in line
+    return line.endswith(b"\n") and not line.isspace() and 0 not in line
 
 
 def _encode(row: Row) -> bytes:
@@ -45,7 +45,7 @@ def parse(path: Path, line: bytes) -> Row:
 def lines(path: Path) -> Iterator[bytes]:
     """Yield the complete lines, from the first to the last."""
     if path.exists():
-        with path.open("rb") as file:
+        with path.open("rb", buffering=1 << 20) as file:
             yield from filter(_is_complete, file)
 
 

@@ -36,7 +36,12 @@ def arguments(tmp_path):
 
 def test_a_finished_run_reports_what_changed_and_keeps_its_benchmarks(arguments, tmp_path, monkeypatch):
     assert "Benchmarks" not in command("train", *arguments, "train.stop_at=2")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(endings, "evaluate", lambda *_: 1 / 0)
+        command("train", *arguments)
+    assert "1 paused" in command("status", tmp_path / "run")
     said = command("train", *arguments)
+    assert "1 finished" in command("status", tmp_path / "run")
     report = json.loads((tmp_path / "run" / "adaptation.json").read_text())
     task = str(tmp_path / "tasks" / "whole.yaml")
     before, after = (run_benchmarks(tmp_path / name, tasks=[task])["tasks"]["whole"] for name in ("base", "run"))
@@ -79,7 +84,7 @@ def test_the_papers_recipes_read_their_data_sets_fields_and_run_no_generated_cod
     assert recipe.data.pairs and not recipe.adapt.run_code
     for source in recipe.data.pairs.values():
         templates = Template(source.prompt, ""), Template(source.response, "")
-        assert "".join(each.fill(each.values(row, "")) for each in templates) == text
+        assert "".join(each.fill(each.values(row, "", lambda value, _: value)) for each in templates) == text
 
 
 @pytest.mark.cluster  # two new processes import the libraries
