@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from copy import copy, deepcopy
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -253,6 +253,10 @@ def apply_python_changes(recipe: Recipe) -> None:
     update = _changes(before.tree(), after.tree())
     update.get("model", {}).pop("parts", None)
     merge(tree, update)
+    for role, edits in layer.get("model", {}).get("parts", {}).items():
+        if edits and edits.keys() & {"file", "class_name"} and "digest" not in edits:
+            # The digest and the options' defaults were filled in from the code that the part named before.
+            tree["model"]["parts"][role] = asdict(after.model.parts[role])
     tree["train"] |= {"steps": after.train.steps, "tokens": None}
     for name in update.keys() | layer.keys():  # A copy of the recipe may share the sections, so replace them.
         setattr(recipe, name, converted(tree[name], types_of(Recipe)[name], name))

@@ -38,7 +38,12 @@ def without_none(kind: Any) -> Any:
 
 @cache
 def types_of(schema: Any) -> dict[str, Any]:
-    """Return the type of each key of a section. A field that `repr` hides is bookkeeping, and not a key."""
+    """Return the type of each key of a section, or nothing for any other type.
+
+    A field that `repr` hides is bookkeeping, and not a key.
+    """
+    if not is_dataclass(schema):
+        return {}
     hints = get_type_hints(schema)
     return {each.name: hints[each.name] for each in fields(schema) if each.repr}
 
@@ -46,8 +51,7 @@ def types_of(schema: Any) -> dict[str, Any]:
 def keys_of(schema: Any, prefix: str = "") -> Iterator[str]:
     for name, kind in types_of(schema).items():
         yield prefix + name
-        if is_dataclass(without_none(kind)):
-            yield from keys_of(without_none(kind), f"{prefix}{name}.")
+        yield from keys_of(without_none(kind), f"{prefix}{name}.")
 
 
 def _is_mapping(kind: Any) -> bool:
@@ -58,7 +62,7 @@ def _type_below(kind: Any, path: list[str], depth: int) -> Any:
     """Return the type of `path[depth]`, whose holder has the type `kind`. The key must exist."""
     if kind is Any or get_origin(kind) is dict:
         return Any if kind is Any else get_args(kind)[1]
-    known = types_of(kind) if is_dataclass(kind) else {}
+    known = types_of(kind)
     if path[depth] not in known:
         raise InputError(f"unknown key {'.'.join(path)}{_nearest_key(path, depth, list(known))}")
     return known[path[depth]]
@@ -76,7 +80,7 @@ def _nearest_key(parts: list[str], depth: int, siblings: list[str]) -> str:
     return f"; did you mean {found[0]}?" if found else ""
 
 
-def _split_key(key: str, is_whole_entry: bool = False) -> tuple[list[str], Any]:
+def split_key(key: str, is_whole_entry: bool = False) -> tuple[list[str], Any]:
     """Return the path and the type of a dotted key. The name of an entry, such as dolma-v1.7, may itself hold dots.
 
     The name of an entry with keys of its own ends before the first of them. Without one, the last part is taken for
@@ -87,7 +91,7 @@ def _split_key(key: str, is_whole_entry: bool = False) -> tuple[list[str], Any]:
     kind: Any = Recipe
     while depth < len(path):
         if get_origin(kind) is dict and (entry := get_args(kind)[1]) is not Any:
-            own_keys = types_of(entry) if is_dataclass(entry) else {}
+            own_keys = types_of(entry)
             last = len(path) - 1 if own_keys and not is_whole_entry else len(path)
             end = next((at for at in range(depth + 1, len(path)) if path[at] in own_keys), max(last, depth + 1))
             path[depth:end] = [".".join(path[depth:end])]
@@ -98,7 +102,7 @@ def _split_key(key: str, is_whole_entry: bool = False) -> tuple[list[str], Any]:
 def parse_override(text: str) -> Tree:
     key, equals, raw = text.partition("=")
     require(equals and key, f"an override is written key=value, not {text!r}")
-    path, kind = _split_key(key, raw == "null" or re.match(r"\{[^}]*: ", raw) is not None)
+    path, kind = split_key(key, raw == "null" or re.match(r"\{[^}]*: ", raw) is not None)
     is_text = kind is str or (kind == list[str] and not raw.startswith("["))
     value: Any = raw if is_text and raw not in ("null", "") else parse_yaml(raw, text)
     for part in reversed(path):
@@ -166,7 +170,7 @@ def with_references_resolved(tree: Tree) -> Tree:
         require(next(look_ups) < MOST_REFERENCES, too_many)
         value: Any = tree
         try:
-            for name in _split_key(key)[0]:
+            for name in split_key(key)[0]:
                 value = value[name]
         except (InputError, KeyError, TypeError):
             raise InputError(f"${{{key}}} refers to a key that the recipe does not have") from None

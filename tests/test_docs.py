@@ -7,7 +7,7 @@ import pytest
 from typer.main import get_command
 
 from ncp.launch.cli import app
-from ncp.launch.recipe import _kind_of
+from ncp.launch.schema import split_key
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,4 +38,4 @@ def test_commands_use_options_and_keys_that_exist(page):
         assert {re.split(r"[=\]]", word)[0] for word in words if word.startswith("--")} <= {"--help", *options}, line
         for word in words:
             if key := re.match(r"([a-z_]+(?:\.\w+)+)=", word):
-                _kind_of(key[1])
+                split_key(key[1])

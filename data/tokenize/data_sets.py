@@ -70,7 +70,7 @@ class DataSetSplit:
             return None
         config, splits = builder.config, builder.config.data_files
         require(self.split in splits, f"it has no split {self.split}, only {', '.join(map(str, splits))}")
-        general, defaults = {each.name for each in fields(type(config).__base__)}, type(config)()
+        general, defaults = {each.name for each in fields(needed("datasets").BuilderConfig)}, type(config)()
         for key in sorted({each.name for each in fields(config)} - general - _KNOWN_OPTIONS):
             is_default = getattr(config, key) == getattr(defaults, key)
             require(is_default, f"its card sets {key}, which is not supported; download its files and name them")

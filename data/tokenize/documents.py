@@ -229,12 +229,12 @@ def _open_bytes(path: str) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _open_text(path: str) -> Iterator[TextIO]:
+def _open_text(path: str, newline: str | None = None) -> Iterator[TextIO]:
     with _open_bytes(path) as file:
         compression = _endings(path)[1]
         content = _DECOMPRESSORS[compression](file) if compression else file
         # Bad bytes are let through, to be named with their line when the record is checked.
-        with io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape") as text:
+        with io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape", newline=newline) as text:
             yield text
 
 
@@ -321,7 +321,7 @@ def _table(path: str, text_field: str | None, options: ReadOptions) -> Iterator[
     """Read a CSV or TSV file, with every value as text. In a whole row, an empty cell is a missing value."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARACTERS))
     delimiter = options.delimiter or _DELIMITERS[_endings(path)[0]]
-    with _open_text(path) as file:
+    with _open_text(path, newline="") as file:
         quoting: Any = csv.QUOTE_NONE if options.quoting == csv.QUOTE_NONE else csv.QUOTE_MINIMAL
         reader = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True)
         rows = (cells for cells in reader if "".join(cells).strip())

@@ -1,5 +1,6 @@
 """From a sweep file to its runs: the product of its recipes, sizes, rungs, grid and seeds."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -115,11 +116,15 @@ def _check(sweep: SweepFile) -> None:
             require(key not in sweep.grid, f"{key} is in both grid and set_for")
 
 
+def _quoted(text: str) -> str:
+    """Quote text for YAML, whose single quotes would turn a line break into a space."""
+    return json.dumps(text, ensure_ascii=False) if "\n" in text else "'" + text.replace("'", "''") + "'"
+
+
 def _text(value: Any) -> str:
     """A value as an override spells it."""
     if isinstance(value, list):
-        quoted = (_text(each) if isinstance(each, list) else "'" + str(each).replace("'", "''") + "'" for each in value)
-        return f"[{', '.join(quoted)}]"
+        return f"[{', '.join(_text(each) if isinstance(each, list) else _quoted(str(each)) for each in value)}]"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -4,10 +4,13 @@ from dataclasses import replace
 
 import pytest
 import yaml
+from runs import overrides, saved_steps
 
 from ncp.errors import InputError
 from ncp.launch.recipe import BUNDLED, bundled_names, load_recipe
 from ncp.model.cost import flops_per_token, parameter_count
+from ncp.model.user_code import load_parts
+from ncp.train import train
 from ncp.train.dotted_keys import flat
 from ncp.yaml_files import read_yaml
 
@@ -270,3 +273,22 @@ def test_a_recipe_may_be_changed_and_copied_between_runs(tmp_path):
     changed.adapt.method = "vq"
     changed.refresh()
     assert changed == recipe
+
+
+def test_a_part_that_python_points_at_another_class_gets_the_defaults_of_that_class(tmp_path):
+    source = "class {0}(Pooling):\n    Options = make_dataclass('Options', [('share', float, {1})])\n"
+    imports = "from dataclasses import make_dataclass\nfrom ncp.model.parts import Pooling\n"
+    (file := tmp_path / "parts.py").write_text(imports + source.format("A", 0.25) + source.format("B", 0.5))
+    recipe = load_recipe("tiny", [f"model.parts.pooling.file={file}", "model.parts.pooling.class_name=A"])
+    recipe.model.parts["pooling"].class_name = "B"
+    recipe.refresh()
+    load_parts(recipe.model)
+    assert recipe.model.parts["pooling"].options == {"share": 0.5}
+
+
+def test_a_run_spends_its_budget_at_the_batch_size_that_python_set_and_resumes_a_dotted_source(shards, tmp_path):
+    keys = {"data.paths": None, "data.sources.dolma-v1.7": shards, "data.weights.dolma-v1.7": 1, "train.tokens": 180}
+    recipe = load_recipe("tiny", overrides(shards, tmp_path, keys))
+    recipe.train.batch_size = 10
+    assert train(recipe) == 180 // (10 * recipe.data.seq_len) == 1
+    assert train(load_recipe(tmp_path, ["train.steps=2"])) == saved_steps(tmp_path)[-1] == 2

@@ -20,7 +20,7 @@ from ncp.data.pairs.pairs import Pairs
 from ncp.data.tokenize.documents import Selection, find_inputs
 from ncp.errors import InputError
 
-TEXTS = ["007", "2.50", "1969-07-20", "NA", "null", "true", "1e3", ' say "a, b"\nthen c ']
+TEXTS = ["007", "2.50", "1969-07-20", "NA", "null", "true", "1e3", ' say "a, b"\r\nthen c ']
 
 
 @pytest.fixture(autouse=True)

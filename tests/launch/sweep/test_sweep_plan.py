@@ -154,3 +154,8 @@ def test_no_secret_of_an_address_is_in_the_name_of_a_run(tmp_path):
     assert [each.recipe.data.paths for each in runs] == [[address] for address in addresses]
     names = repr([(each.entry, each.recipe.run) for each in runs])
     assert "PASSWORD" not in names and "TOKEN" not in names
+
+
+def test_a_sweep_passes_on_line_breaks_and_dotted_names(plan):
+    (run,) = plan('recipes: tiny\nset: {launch.setup: ["a\\nb", "it\'s"], data: {sources: {dolma-v1.7: /a}}}')
+    assert (run.recipe.launch.setup, run.recipe.data.sources) == (["a\nb", "it's"], {"dolma-v1.7": ["/a"]})
