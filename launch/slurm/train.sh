@@ -7,6 +7,11 @@ saved_step() {
     echo $((10#0${name#step-}))
 }
 
+# Succeeds if run.json gives this key a value other than null.
+run_has() {
+    grep -Eqs "^ \"$1\": [^n]" "${checkpoints%/*}/run.json"
+}
+
 leave() {
     trap '' TERM  # Slurm kills the job if the ranks take too long to save
     if [[ $ranks ]]; then
@@ -62,7 +67,8 @@ end_attempt() {
     trap '' USR1
     trap '((++terminated))' TERM
     step=$(saved_step)
-    ((status == 0 && step >= last_step)) && exit 0
+    ((status == 0 && step >= last_step)) && ! run_has unscored && exit 0
+    ((status == 2)) && run_has failure && give_up "the run diverged, and another attempt would repeat that"
 
     export SLURM_TIME_FORMAT=%s
     unset "${!SQUEUE_@}"
