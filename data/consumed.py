@@ -62,7 +62,7 @@ class Consumed:
             Cursor(**each | {"shards": tuple((str(content_id), int(rows)) for content_id, rows in each["shards"])})
             for each in values["cursors"]
         )
-        return cls(**values | {"cursors": cursors})
+        return replace(cls(**values), cursors=cursors)
 
     def followed_by(self, later: "Consumed") -> "Consumed":
         """Return the union of both records, with the position and the token counts of the later one."""

@@ -40,7 +40,8 @@ class BaseLosses:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "BaseLosses":
-        return cls(**values | {"inherited": (inherited := values.get("inherited")) and Consumed.from_dict(inherited)})
+        inherited = values.get("inherited")
+        return replace(cls(**values), inherited=Consumed.from_dict(inherited) if inherited else None)
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Lineage:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Lineage":
         stages = tuple(Stage(**each) for each in values["stages"])
-        return cls(**values | {"stages": stages, "consumed": Consumed.from_dict(values["consumed"])})
+        return replace(cls(**values), stages=stages, consumed=Consumed.from_dict(values["consumed"]))
 
 
 @dataclass(frozen=True)
