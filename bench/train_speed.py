@@ -31,7 +31,7 @@ from ncp.train.recipe import TrainRecipe
 from ncp.train.trainer import Trainer
 
 T = TypeVar("T")
-#: The model of configs/ncp-190m.yaml, which a GPU node without OmegaConf could not read.
+#: The model of configs/ncp-190m.yaml, written out so that the benchmark needs no more than PyTorch.
 NCP_190M = TrainRecipe(
     model=ModelConfig(100_278, 768, 12, 3072, 6, 4, 6, segments=6),
     data=DataConfig(seq_len=2048),

@@ -42,9 +42,7 @@ class TrainRecipe:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
-    provenance: Provenance = field(
-        default_factory=Provenance, compare=False, repr=False, metadata={"omegaconf_ignore": True}
-    )
+    provenance: Provenance = field(default_factory=Provenance, compare=False, repr=False)
 
     @classmethod
     def from_sections(cls, sections: dict[str, Any]) -> "TrainRecipe":
