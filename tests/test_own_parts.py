@@ -260,8 +260,9 @@ def test_a_script_that_names_another_file_does_not_get_the_old_code(shards, tmp_
     recipe = small_recipe(shards, tmp_path / "run", part("forecast", "Regression"))
     (tmp_path / "other.py").write_text(OWN.read_text() + "# changed")
     recipe.model.parts["forecast"].file = str(tmp_path / "other.py")
-    with pytest.raises(InputError, match=r"other\.py is not the code of"):
-        train(recipe)
+    train(recipe)
+    [kept] = (tmp_path / "run/checkpoints").glob("*/part-*.py")
+    assert kept.read_text() == (tmp_path / "other.py").read_text()
 
 
 def test_the_plan_counts_a_part_or_says_that_it_cannot(shards, trained):
