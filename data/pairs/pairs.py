@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from itertools import count
+from operator import attrgetter
 
 import numpy as np
 
@@ -89,6 +90,7 @@ class Pairs(DataSet):
     def _read(self, config: DataConfig, reader: PairReader) -> tuple[list[list[Pair]], list[list[Pair]]]:
         """The training and held-out pairs of each source. No prompt is among both."""
         most = config.held_out.windows and max(1, config.held_out.windows // len(self.source_names))
+        key_of = attrgetter("prompt_key" if self._version > 2 else "token_key")
         whole, held_out = [], []
         for name, notes in self._notes.items():
             source, key = config.pairs[name], f"data.pairs.{name}"
@@ -96,12 +98,12 @@ class Pairs(DataSet):
             if source.held_out and most:
                 files = replace(source, paths=source.held_out, subset=None, split=None, revision=None)
                 candidates = self.inherited.with_new_prompts(reader.read(files, key, notes))
-                held_out.append(sorted(candidates, key=lambda pair: pair.prompt_key)[:most])
+                held_out.append(sorted(candidates, key=key_of)[:most])
             else:
                 candidates = self.inherited.with_new_prompts(whole[-1])
-                held_out.append(_withhold(candidates, min(most, max(1, len(whole[-1]) // HOLD_OUT_ONE_IN))))
-        unseen = {pair.prompt_key for pairs in held_out for pair in pairs}
-        training = [[pair for pair in pairs if pair.prompt_key not in unseen] for pairs in whole]
+                held_out.append(_withhold(candidates, min(most, max(1, len(whole[-1]) // HOLD_OUT_ONE_IN)), key_of))
+        unseen = {each for pairs in held_out for pair in pairs for each in (key_of(pair), pair.token_key)}
+        training = [[pair for pair in pairs if unseen.isdisjoint((key_of(pair), pair.token_key))] for pairs in whole]
         for name, pairs, left in zip(self.source_names, whole, training, strict=True):
             self._notes[name].counts["not trained on, as the prompt is held out"] = len(pairs) - len(left)
             if not left or (most and not unseen):
@@ -171,11 +173,11 @@ class Pairs(DataSet):
         return Batch(tokens, np.array([index for index, _ in rows], np.int64), responses)
 
 
-def _withhold(pairs: list[Pair], most: int) -> list[Pair]:
+def _withhold(pairs: list[Pair], most: int, key_of: Callable[[Pair], bytes]) -> list[Pair]:
     """All the pairs of some prompts, chosen by their hashes: neither the seed nor the order of the rows matters."""
     by_prompt: dict[bytes, list[Pair]] = {}
     for pair in pairs:
-        by_prompt.setdefault(pair.prompt_key, []).append(pair)
+        by_prompt.setdefault(key_of(pair), []).append(pair)
     chosen: list[Pair] = []
     for key in sorted(by_prompt):
         if len(chosen) + len(by_prompt[key]) <= most:

@@ -29,8 +29,10 @@ class Pair(NamedTuple):
     ids: np.ndarray
     #: A token that spans the two counts as the response's.
     prompt_length: int
-    #: The same for pairs of the same prompt.
+    #: A hash of the fields that the prompt is made from, which is the same under any template.
     prompt_key: bytes = b""
+    #: A hash of the prompt's ids.
+    token_key: bytes = b""
 
 
 class Notes:
@@ -48,7 +50,7 @@ class Notes:
 
 
 def inputs_of(config: PairsConfig, notes: Notes, version: int = ENCODING_VERSION) -> list[Input]:
-    """Find a source's files, and note the tables that its folders do not give. Data sets are downloaded now."""
+    """Find a source's files, and note those that an older run leaves out. Data sets are downloaded now."""
     selection = Selection(None, subset=config.subset, split=config.split, revision=config.revision)
     inputs, skipped = find_inputs(config.paths, selection, out="", library_types=version < 3)
     for ending in sorted(skipped.keys() & {".json", ".csv", ".tsv"}):
@@ -112,6 +114,7 @@ class _Row(NamedTuple):
     place: str
     prompt: str
     response: str
+    prompt_key: bytes
 
 
 class PairReader:
@@ -149,9 +152,11 @@ class PairReader:
             asked, answered = prompt.values(record.row, place, spell), response.values(record.row, place, spell)
             if set(asked) == {None} and self.version > 1:
                 raise InputError(f"{place}: the prompt is null ({', '.join(prompt.fields)})")
+            by_name = sorted(dict(zip(prompt.fields, asked, strict=True)).items())
+            prompt_key = _hash("\0".join(value for _, value in by_name if value).encode(errors="surrogatepass"))
             reading = config.special_tokens or (None if self.version > 2 else "text")
             asked, answered = (self.encoder.fields(each, reading, key, place) for each in (asked, answered))
-            row = _Row(place, prompt.fill(asked), response.fill(answered))
+            row = _Row(place, prompt.fill(asked), response.fill(answered), prompt_key)
             if fault := checked(place, row.prompt + row.response).fault:
                 raise InputError(f"{place}: {fault}")
             if not any(value and value.strip() for value in answered):
@@ -168,9 +173,9 @@ class PairReader:
                 wholes = self.encoder.encode([row.prompt + row.response for row in batch])
             else:
                 wholes = list(map(list.__add__, prompts, self.encoder.encode([row.response for row in batch])))
-            yield from zip((row.place for row in batch), map(self._pair, prompts, wholes), strict=True)
+            yield from zip((row.place for row in batch), map(self._pair, batch, prompts, wholes), strict=True)
 
-    def _pair(self, prompt: list[int], whole: list[int]) -> Pair:
+    def _pair(self, row: _Row, prompt: list[int], whole: list[int]) -> Pair:
         tokenizer, given = self.tokenizer, shared_length(prompt, whole[:-1])
         if self.version > 2:
             start = list(tokenizer.start_ids) if given else tokenizer.empty_prompt
@@ -181,8 +186,12 @@ class PairReader:
             start = list(tokenizer.start_ids or (() if given else tokenizer.stop_ids[:1]))
             ids, last = start + whole, whole[-1] if whole else None
         end = () if last in tokenizer.stop_ids else tokenizer.stop_ids[:1]
-        key = hashlib.blake2b(np.array(prompt or start, "<u4").tobytes(), digest_size=16).digest()
-        return Pair(np.array([*ids, *end], "<u4"), max(len(ids) - len(whole) + given, len(start)), key)
+        keys = row.prompt_key, _hash(np.array(prompt or start, "<u4").tobytes())
+        return Pair(np.array([*ids, *end], "<u4"), max(len(ids) - len(whole) + given, len(start)), *keys)
+
+
+def _hash(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=16).digest()
 
 
 def _records(source: Input, notes: Notes) -> Iterator[Record]:

@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import partial
-from itertools import islice
+from itertools import islice, tee
 from typing import IO, Any, NamedTuple, TextIO
 
 import numpy as np
@@ -40,6 +40,8 @@ _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 _DECOMPRESSORS[".zstd"] = _DECOMPRESSORS[".zst"]
 _JSON_LINES = {".jsonl", ".ndjson", ".json"}
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+#: A file with one of these endings may hold rows, but is not taken from a folder.
+_MAY_HOLD_ROWS = (".json", ".arrow", ".zip", *_DELIMITERS)
 #: Joins the path of a data set's zip archive and the name of a file in it.
 _IN_ARCHIVE = ".zip::"
 #: The name of a piece that `split` or the like cut from JSON Lines; not that of a copy or a checksum beside them.
@@ -98,7 +100,8 @@ def find_inputs(
 ) -> tuple[list[Input], Counter[str]]:
     """Return the inputs in a fixed order, and the files skipped in folders, counted by their endings.
 
-    With `library_types`, a data set's rows have the types that `datasets` infers, as stored runs may need.
+    With `library_types`, a data set's rows have the types that `datasets` infers, and a folder's tables are skipped
+    and not refused, as stored runs may need.
     """
     has_data_set = any(map(is_data_set, arguments))
     if (selection.subset or selection.split or selection.revision) and not has_data_set:
@@ -117,6 +120,12 @@ def find_inputs(
             found = [(_identity(file), _file_input(file, selection.text_field)) for file in files]
         if not found and selection.text_field is None:
             raise InputError(f"{argument} holds no JSON Lines or Parquet files; name CSV files by a glob")
+        left_out = sorted(ending for ending in skipped if ending.startswith(_MAY_HOLD_ROWS))
+        if left_out and selection.text_field is None and not library_types:
+            raise InputError(
+                f"{argument} holds {' and '.join(left_out)} files, but a folder gives only JSON Lines and Parquet. "
+                "In place of the folder, name the files to read, one by one or by globs"
+            )
         if not found:
             raise InputError(f"{argument} holds no text, JSON Lines or Parquet files; --include takes others")
         for identity, each in found:
@@ -323,15 +332,13 @@ def _table(path: str, text_field: str | None, options: ReadOptions) -> Iterator[
     delimiter = options.delimiter or _DELIMITERS[_endings(path)[0]]
     with _open_text(path, newline="") as file:
         quoting: Any = csv.QUOTE_NONE if options.quoting == csv.QUOTE_NONE else csv.QUOTE_MINIMAL
-        reader = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True)
-        rows = (cells for cells in reader if "".join(cells).strip())
-        names = options.columns or next(rows, [])
+        rows = _table_rows(path, file, delimiter, quoting)
+        names = options.columns or next(rows, ("", []))[1]
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise InputError(f"{path} has two columns named {repeated[0]!r}")
         if names and text_field is not None and text_field not in names:
             raise InputError(f"{path}: {_no_field(text_field, names)}")
-        for cells in rows:
-            place = f"{path}, line {reader.line_num}"
+        for place, cells in rows:
             if len(cells) != len(names):
                 yield Record(
                     place, fault=f"has {len(cells)} cell(s) and not {len(names)}, for the columns {names[:20]}"
@@ -342,6 +349,23 @@ def _table(path: str, text_field: str | None, options: ReadOptions) -> Iterator[
                 yield Record(place, row={name: cell or None for name, cell in zip(names, cells, strict=True)})
             else:
                 yield checked(place, cells[names.index(text_field)])
+
+
+def _table_rows(path: str, file: TextIO, delimiter: str, quoting: Any) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the cells of each row that is not blank."""
+    parsed, written = tee(file)
+    reader, last = csv.reader(parsed, delimiter=delimiter, quoting=quoting, strict=True), 0
+    for cells in reader:
+        first, last = last + 1, reader.line_num
+        lines = list(islice(written, last - first + 1))
+        # Many TSV files use no quoting, so a quote that begins a cell may be a part of its text.
+        if delimiter == "\t" and sum(line.count("\t") == len(cells) - 1 for line in lines) > 1:
+            raise InputError(
+                f"{path}, line {first}: a cell begins with a quote that closes on line {last}, so these lines could "
+                "be one row or several. Save the table as CSV or JSON Lines"
+            )
+        if "".join(cells).strip():
+            yield f"{path}, line {last}", cells
 
 
 def _parquet(path: str, text_field: str | None) -> Iterator[Record]:

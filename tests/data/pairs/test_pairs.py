@@ -140,3 +140,28 @@ def test_too_many_tokens_are_refused(pairs_of, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "MOST_TOKENS", 100)
     with pytest.raises(InputError, match="over 100 tokens"):
         pairs_of(write(tmp_path / "a.jsonl"))
+
+
+@pytest.mark.parametrize("first_version", [2, 3])
+def test_a_later_stage_with_another_template_holds_out_no_trained_row(tokenizer_file, tmp_path, first_version):
+    def stage(prompt, **more):
+        sources = {"own": PairsConfig([str(write(tmp_path / "a.jsonl", ROWS[:70]))], prompt=prompt)}
+        return Pairs(DataConfig(pairs=sources, seq_len=64), 0, None, str(tokenizer_file), **more)
+
+    earlier = stage("{prompt}", version=first_version)
+    later = stage("Q: {prompt}", inherited=earlier.consumed(67))
+    trained = {response for _, response in first(earlier, 67)}
+    held_out = {response for _, response in texts_of(later, later.held_out(0, 1))}
+    assert len(held_out) == 3 and not held_out & trained
+
+
+@pytest.mark.parametrize("is_filled_in", [False, True])
+def test_a_held_out_row_is_not_trained_on_through_another_source(tokenizer_file, tmp_path, is_filled_in):
+    rows = [row | {"prompt": "Q: " * is_filled_in + row["prompt"]} for row in ROWS[:70]]
+    sources = {
+        "a": PairsConfig([str(write(tmp_path / "a.jsonl", ROWS[:70]))], prompt="Q: {prompt}"),
+        "b": PairsConfig([str(write(tmp_path / "b.jsonl", rows))]),
+    }
+    pairs = Pairs(DataConfig(pairs=sources, seq_len=64), 0, None, str(tokenizer_file))
+    held_out = {response for _, response in texts_of(pairs, pairs.held_out(0, 1))}
+    assert held_out and not held_out & {response for _, response in first(pairs, 140)}

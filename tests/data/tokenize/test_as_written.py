@@ -189,3 +189,19 @@ print([record.row["text"] for record in find_inputs(["hf:{NAME}"], Selection(Non
         command = [sys.executable, "-c", script]
         result = subprocess.run(command, cwd=tmp_path, env=environment | more, capture_output=True, text=True)
         assert result.stdout.strip() == "['007', '2.50']", result.stderr
+
+
+def test_a_quote_in_a_tsv_file_does_not_merge_rows(tmp_path, responses):
+    (tmp_path / "a.tsv").write_text('id\ttext\na\tone\n\nb\t"open\nc\ttwo\nd\t12 in"\n')
+    for reader in documents, responses:
+        with pytest.raises(InputError, match="line 4: a cell begins with a quote that closes on line 6"):
+            reader(tmp_path / "a.tsv")
+
+
+@pytest.mark.parametrize("name", ["b.csv", "b.json", "b.tsv.gz"])
+def test_a_folder_of_pairs_is_refused_if_rows_would_be_left_out_except_in_older_runs(tmp_path, responses, name):
+    (tmp_path / "set/a.jsonl").write_text(json_lines([{"id": "a", "text": "one"}]))
+    (tmp_path / "set" / name).touch()
+    with pytest.raises(InputError, match=f"set holds {name[1:]} files"):
+        responses(tmp_path / "set")
+    assert responses(tmp_path / "set", version=2) == responses(tmp_path / "set/*.jsonl") == ["one"]
