@@ -11,9 +11,13 @@ from typing import Any, TextIO, TypeVar, cast
 Value = TypeVar("Value")
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-#: The second alternative matches a password with an unescaped "/" or "?", which a port number is not mistaken for.
+#: The last group matches a password with an unescaped "/" or "?", which a port number is not mistaken for.
 #: An address that has passed through `Path` has one slash after its scheme.
-_CREDENTIALS = re.compile(r"(://?)(?:[^\s/?]*@|[^\s/?:\[]*:(?!\d*(?:[/?\s]|$))\S*@)")
+_CREDENTIALS = re.compile(r"(://?)(?:[^\s/?]*@)?(?:[^\s/?:\[]*:(?!\d+(?:[/?\s]|$)|//)\S*@)?")
+#: A bucket has no port, so a colon in its place begins a password, even one that starts with digits.
+_BUCKET_CREDENTIALS = re.compile(r"(\b(?:s3a?|gs|gcs)://?)[^\s/?:@]*:(?!//)[^\s@]*@", re.IGNORECASE)
+#: What reads as a host without a domain, and a path with "@", may be a password with a "/" and then the real host.
+_UNCLEAR = re.compile(r"https?://(?:(?!localhost:)[^/?:@.]*:\d+|[^/?]*:[^/?]*@(?!localhost/)[^/?:@.]*)/[^?]*@[^/?]+/")
 #: Outside HTTP, a "?" with no "=" after it is a glob. Punctuation at the end belongs to the surrounding sentence.
 _QUERY = re.compile(r"""(https?:/[^\s?]*|://[^\s?]*(?=\?\S*=))\?\S+?(?=[:,.;)\]}'"]*(?:\s|$)|,\w+://)""", re.IGNORECASE)
 _ADDRESS = re.compile(r"[\w+.:-]+://")
@@ -30,7 +34,7 @@ def _map_strings(value: Any, function: Callable[[str], str]) -> Any:
 
 
 def _redact_text(text: str) -> str:
-    return _QUERY.sub(r"\1", _CREDENTIALS.sub(r"\1", text))
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub(r"\1", _BUCKET_CREDENTIALS.sub(r"\1", text)))
 
 
 def _redact_address(text: str) -> str:
@@ -48,6 +52,11 @@ def redact(value: Value) -> Value:
 def redact_settings(settings: Value) -> Value:
     """Remove the secrets from each value that is an address. Other text, such as a prompt template, is kept."""
     return cast(Value, _map_strings(settings, _redact_address))
+
+
+def has_unclear_password(value: Any) -> bool:
+    """Return True if a setting holds an address whose password cannot be told from its host and path."""
+    return bool(_map_strings(value, lambda text: "" if _UNCLEAR.match(text) else text) != value)
 
 
 def restore_secrets(sections: dict[str, Any], recipe_file: Path) -> dict[str, Any]:

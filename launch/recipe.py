@@ -14,6 +14,7 @@ from ..data.config import Locate, absolute_path, moved_with, path_or_name
 from ..errors import InputError
 from ..model.config import ROLES
 from ..model.user_code import STORED_FILES, load_parts, stored_name
+from ..redaction import has_unclear_password
 from ..settings import at_most, require, suggestion, take_assignments
 from ..train.dotted_keys import flat
 from ..train.recipe import Provenance
@@ -167,6 +168,12 @@ def _read(name: str | Path, overrides: Sequence[str], trust_code: bool) -> Origi
     given = {key: (value, stored) for (_, layer), stored in layers for key, value in flat(layer).items()}
     if unset := [f"{key}=..." for key, (value, _) in given.items() if value == REQUIRED]:
         raise InputError(f"the recipe {name} needs {' '.join(unset)}")
+    for key, (value, stored) in given.items():
+        require(
+            stored or not has_unclear_password(value),
+            f'{key} has an address with an "@" after a "/", which may end a password. '
+            'Write "/" in a password as %2F, and "@" in a path as %40',
+        )
     untrusted = frozenset(key for key, (_, stored) in given.items() if stored and not trust_code)
     return Origin(path, run, [layer for layer, _ in files], typed, typed_before, untrusted)
 

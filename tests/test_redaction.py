@@ -31,6 +31,10 @@ SECRETS = ("PASSW0RD", "T0KEN")
         ("cannot read https://T0KEN@host/a?T0KEN: HTTP 401", "cannot read https://host/a: HTTP 401"),
         ("['http://a:P@SS@host/x?s=1', 's3://key:se/cr+et@bucket/y?v=2']", "['http://host/x', 's3://bucket/y']"),
         ("data.paths=[http://u:p@host/a?s=1,http://u:p@host/b?s=2]", "data.paths=[http://host/a,http://host/b]"),
+        ("s3://key:9/PASSW0RD+c@bucket/a@b", "s3://bucket/a@b"),
+        ("https://me@corp.com:ab/PASSW0RD@host/a", "https://host/a"),
+        ("https://me:/PASSW0RD@host/a", "https://host/a"),
+        ("https://me:PASSW0RD@host:8080/a@b", "https://host:8080/a@b"),
         ("http://host?mail=a@b&s=T0KEN.", "http://host."),
         (str(Path("http://alice:PASSW0RD@host/a?s=T0KEN")), "http:/host/a"),
     ],
@@ -44,6 +48,18 @@ def test_passwords_and_queries_are_removed(text, expected):
 )
 def test_globs_revisions_and_local_paths_are_kept(text):
     assert redact(text) == text
+
+
+@pytest.mark.parametrize("password", ["12/PASSW0RD", "p@ss/PASSW0RD"])
+def test_a_password_that_reads_as_a_host_and_a_path_is_refused_unseen(password):
+    with pytest.raises(InputError, match=r"data\.paths has an address.*%2F") as error:
+        load_recipe("tiny", [f"data.paths=[https://me:{password}@host/a.npy]"])
+    assert "PASSW0RD" not in str(error.value)
+
+
+@pytest.mark.parametrize("path", ["https://host:8080/a@b", "https://a.example:8080/b@c/d", "hf://datasets/x/y@rev/a"])
+def test_an_ordinary_address_with_an_at_sign_is_accepted_and_kept(path):
+    assert redact(load_recipe("tiny", [f"data.paths={path}"]).data.paths) == [path]
 
 
 def test_settings_lose_only_their_addresses_secrets_and_get_them_back(tmp_path):
