@@ -15,13 +15,13 @@ class AdaptConfig:
     method: str | None = None
     #: Each method's learning rate, unless you set `optim.lr`. One that is left out follows the base's size.
     method_lr: dict[str, float] = field(default_factory=dict)
-    #: LoRA's rank; null means the one whose number of parameters is nearest to that of `vq`.
+    #: LoRA's rank; null means the one whose number of parameters is nearest to that of `vq`, or 8 for a plain model.
     rank: int | None = None
     #: Multiplies LoRA's update: its alpha over its rank.
     scale: float = 2.0
     #: The matrices of each block that LoRA adapts.
     targets: list[str] = field(default_factory=lambda: list(LORA_TARGETS))
-    #: Token ids whose rows of the embedding and head LoRA trains too. A run adds the special tokens in its pairs.
+    #: Token ids whose rows of the embedding and head LoRA trains too. A run adds the special tokens of its data.
     tokens: list[int] = field(default_factory=list)
     #: General text on which to measure forgetting; if it names no shards, what the base's own run held out.
     general: HeldOutConfig = field(default_factory=HeldOutConfig)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -21,6 +22,8 @@ BASE_FOLDER = "base"
 #: What a model folder needs beside its weights: its config, tokenizer, chat templates, card and parts.
 DESCRIBING_FILES = ("*.json", "*.jinja", "additional_chat_templates/*.jinja", "README.md", "part-*.py")
 NUMBERS_A_READ = 1 << 24
+#: A model folder up to this size is copied, since writing over a file in place also changes its hard links.
+MOST_BYTES_TO_COPY = 1 << 30
 
 
 def weights_digest(config: ModelConfig, weights: Weights) -> str:
@@ -55,16 +58,19 @@ def keep_weights(stored: Checkpoint | ModelFolder, run: Path) -> None:
     An adapted model is kept with its own base, unless that can be fetched from the Hub again.
     """
     kept = run / BASE_FOLDER
+    names = _files_of(stored)
     with writing(kept):
+        size = sum((stored.path / name).stat().st_size for name in names)
         if kept.is_symlink():  # from a start that never saved; what it leads to is not ours
             kept.unlink()
         elif kept.exists():
             shutil.rmtree(kept)
-        for name in _files_of(stored):
+        for name in names:
             (kept / name).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                (kept / name).hardlink_to((stored.path / name).resolve())
-            except OSError:  # another file system, or one without links
+            if isinstance(stored, Checkpoint) or size > MOST_BYTES_TO_COPY:
+                with suppress(OSError):  # another file system, or one without links
+                    (kept / name).hardlink_to((stored.path / name).resolve())
+            if not (kept / name).exists():
                 shutil.copyfile(stored.path / name, kept / name)
     if isinstance(stored, Adapted) and stored.manifest.base and not stored.manifest.base.hub_name:
         keep_weights(cast(Checkpoint | ModelFolder, stored.base()), kept)

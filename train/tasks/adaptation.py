@@ -10,6 +10,7 @@ from ...data.dataset import Batch, DataSet, HeldOutSet, KeptTokenizer
 from ...data.pairs.pairs import Pairs
 from ...data.shards.corpus import Corpus, read_windows
 from ...data.shards.sources import Window, open_held_out
+from ...data.tokenize.tokenizer import Tokenizer
 from ...data.tokenize.tokenizer_files import refuse_other_tokenizer
 from ...errors import InputError
 from ...model.storage.checkpoint import Checkpoint
@@ -41,14 +42,13 @@ class Adaptation(TaskOnBase, LanguageModelTask):
 
     @classmethod
     def for_branch(cls, recipe: TrainRecipe, dataset: DataSet) -> TrainRecipe:
-        """Set the default learning rate from the base's size, and have LoRA train the pairs' special tokens."""
+        """Set the default learning rate from the base's size, and have LoRA train the data's special tokens."""
         adapt, optim = recipe.adapt, recipe.optim
         adapt = replace(adapt, method_lr=default_rates(recipe.model) | adapt.method_lr)
         if not recipe.is_stated("optim.lr"):
             optim = replace(optim, lr=adapt.method_lr[str(adapt.method)])
         if adapt.method == "lora":
-            in_pairs = dataset.added_ids() if isinstance(dataset, Pairs) else []
-            adapt = replace(adapt, tokens=sorted({*adapt.tokens, *in_pairs}))
+            adapt = replace(adapt, tokens=sorted({*adapt.tokens, *_special_ids(dataset, recipe.data)}))
         return replace(recipe, adapt=adapt, optim=optim)
 
     @classmethod
@@ -152,6 +152,16 @@ class Adaptation(TaskOnBase, LanguageModelTask):
 
     def add_to(self, manifest: Manifest) -> Manifest:
         return replace(super().add_to(manifest), before=self.before)
+
+
+def _special_ids(dataset: DataSet, config: DataConfig) -> list[int]:
+    """Return the added tokens that pairs hold, or the ids that begin and end the documents of shards."""
+    if isinstance(dataset, Pairs):
+        return dataset.added_ids()
+    assert isinstance(dataset, Corpus)
+    own = dataset.tokenizer_to_keep(None)
+    ids = (*own.document_start, own.eos_id) if isinstance(own, Tokenizer) else (dataset.eos_id,)
+    return [each for each in (*ids, config.eos_id) if each is not None]
 
 
 def _located(stored: Checkpoint) -> BaseLosses:

@@ -29,6 +29,8 @@ VQ_NAMES = (
 TUNED_PARAMETERS, TUNED_RATES = 1_336_549, {"vq": 3e-2, "lora": 3e-2, "full": 3e-3}
 #: The rates of the 8.9B recipes, which are the usual ones for fine-tuning large models.
 LOWEST_RATES = {"vq": 2e-4, "lora": 2e-4, "full": 1e-5}
+#: LoRA's default rank for a model that has no codebooks whose size it could match.
+PLAIN_RANK = 8
 
 
 def default_rates(config: ModelConfig) -> dict[str, float]:
@@ -51,7 +53,8 @@ def _lora_layers(config: ModelConfig, adapt: AdaptConfig) -> dict[str, tuple[int
 def lora_rank(config: ModelConfig, adapt: AdaptConfig) -> int:
     if adapt.rank is not None:
         return adapt.rank
-    require(config.has_concepts, "set adapt.rank: this model has no codebooks whose size LoRA could match")
+    if not config.has_concepts:
+        return PLAIN_RANK
     return max(round(vq_parameters(config) / sum(map(sum, _lora_layers(config, adapt).values()))), 1)
 
 

@@ -158,12 +158,12 @@ def test_general_text_can_be_named_and_its_absence_is_said(base, domain, shards,
     assert "is not the one that the base was measured on" in capsys.readouterr().out
 
 
-def test_a_plain_model_has_no_codebooks_to_train_or_to_match(domain, tmp_path):
+def test_a_plain_model_has_no_codebooks_to_train_and_a_default_rank_of_8(domain, tmp_path):
     plain = write_model(tmp_path / "plain", lively_model(vocab_size=VOCAB, encoder_layers=0, concept_layers=0))
     with pytest.raises(InputError, match="needs a model with concepts"):
         run(domain, tmp_path / "vq", settings(plain, "vq"))
-    with pytest.raises(InputError, match=r"set adapt\.rank"):
-        run(domain, tmp_path / "lora", settings(plain, "lora", **{"adapt.rank": None}))
+    state = saved_state(run(domain, tmp_path / "lora", settings(plain, "lora", **{"adapt.rank": None})))
+    assert {len(tensor) for name, tensor in state.items() if "lora_A" in name} == {8}
 
 
 def test_a_step_on_pairs_has_the_losses_of_each_pair_alone(tmp_path):

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from runs import assert_same_run, on_ranks, rows, saved_state
 from stored_models import VOCAB, family_model, small_tokenizer
 from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
 
+from ncp.launch.cli import app
 from ncp.launch.recipe import load_recipe, resolved_yaml
 from ncp.model import ModelConfig, export_model, load_model
 from ncp.train.loop import train
@@ -59,6 +61,17 @@ def test_lora_learns_a_stop_token_that_the_base_never_trained(tied, tmp_path):
         F.cross_entropy(logits, ids[len(prompt) :]).item(), abs=1e-5
     )
     assert (served.lm_head.weight != original.lm_head.weight).any(1).nonzero().flatten().tolist() == [STOP]
+
+
+def test_lora_on_shards_learns_an_eos_that_the_base_never_trained(base, tmp_path):
+    (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": f"{n}: fox"}) + "\n" for n in range(200)))
+    words = ["tokenize", tmp_path / "text.jsonl", "--tokenizer", base, "--out", tmp_path / "shards"]
+    assert CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False).exit_code == 0
+    places = f"train.init_from={base}", f"data.paths={tmp_path}/shards", f"run.dir={tmp_path}/run"
+    settings = "adapt.method=lora", "data.seq_len=12", "data.held_out.windows=0", "train.steps=40"
+    train(load_recipe("adapt-small", [*places, *settings]))
+    logits = load_model(tmp_path / "run")(torch.tensor([small_tokenizer().encode("77: fox")])).logits
+    assert logits[0, -1].softmax(-1)[STOP] > 0.9
 
 
 def held_out(folder):

@@ -67,3 +67,11 @@ def test_a_base_is_found_after_a_move_and_missed_in_a_message(shards, pretrained
         open_base(open_model(there / "run"))
     (there / "run" / "base").symlink_to(tmp_path / "model")
     assert open_base(open_model(there / "run")).path == tmp_path / "model"
+
+
+def test_a_run_outlasts_the_overwriting_of_its_base_folder(shards, pretrained, adapted, tmp_path):
+    export_model(pretrained, tmp_path / "model")
+    adapt(shards, tmp_path / "model", tmp_path / "run", stop_at=1)
+    export_model(adapted, tmp_path / "other")
+    shutil.copytree(tmp_path / "other", tmp_path / "model", dirs_exist_ok=True)
+    assert_same_run(adapt(shards, tmp_path / "model", tmp_path / "run"), adapted)
