@@ -8,6 +8,7 @@ from pathlib import Path
 from ...data.shards.listing import names_shards
 from ...data.shards.manifest import read_manifest
 from ...data.tokenize.documents import Selection, find_inputs
+from ...data.tokenize.held_out import MOST_HELD_OUT_TOKENS
 from ...data.tokenize.stream import Bookmark, DocumentStream
 from ...errors import InputError
 from ...extras import needed
@@ -68,6 +69,6 @@ def shards_for(plan: Plan, folder: Path) -> list[str]:
                 train_vocab=plan.vocab_size,
                 max_tokens=plan.tokens_to_make,
                 subset=subset,
-                held_out=HELD_OUT,
+                held_out=HELD_OUT if HELD_OUT * plan.tokens_to_make <= MOST_HELD_OUT_TOKENS else None,
             )
     return [out]
