@@ -23,6 +23,7 @@ class Cursor:
     #: The tokens in a window, or 0 for pairs.
     seq_len: int
     #: The content id of each shard, with its number of training rows. A source of pairs counts as one shard.
+    #: It is empty for a source of a run from before version 3 whose data could not be found.
     shards: tuple[tuple[str, int], ...]
     #: These two decide the permutation.
     seed: int

@@ -22,12 +22,12 @@ def starting_cursors(sources: list[Cursor], inherited: Consumed) -> list[Cursor]
     free: dict[Cursor, list[Cursor]] = {}
     for cursor in sorted(inherited.cursors, key=lambda each: -each.drawn):
         free.setdefault(replace(cursor, name="", drawn=0), []).append(cursor)
-    cursors = []
+    cursors, unknown = [], {cursor.name for cursor in inherited.cursors if not cursor.shards}
     for source in sources:
         if same := free.get(replace(source, name="")):
             same.sort(key=lambda cursor: cursor.name != source.name)
             cursors.append(same.pop(0))
-        elif any(content_id in inherited.shard_places for content_id, _ in source.shards):
+        elif source.name in unknown or any(content_id in inherited.shard_places for content_id, _ in source.shards):
             # Another name gives another permutation, even if the number of windows is the same as before.
             cursors.append(replace(source, name=f"{source.name}/{len(inherited.cursors)}"))
         else:

@@ -26,6 +26,7 @@ from ..model.storage.tokenizer import tokenizer_of
 from ..settings import require
 from .folder import RunFolder
 from .history import own_checkpoint
+from .partial_data import consumed_by_source
 from .recipe import TrainRecipe
 
 
@@ -70,8 +71,10 @@ def open_branch_dataset(
 
 def lineage_for(recipe: TrainRecipe, parent: StoredModel) -> Lineage:
     """Return what a branch inherits, with the position in its own order at which it takes over."""
-    lineage = lineage_of(parent, partial(_consumed_by_older_run, recipe.data))
+    lineage = lineage_of(parent, partial(consumed_by_older_run, data=recipe.data))
     consumed, train = lineage.consumed, recipe.train
+    if not consumed.shard_places and (train.init_with == "progress" or train.start_step):
+        consumed = Consumed()  # Nothing is known but the position, which holds only in the same order.
     if train.init_with != "progress":
         # A model with no record, such as a released one, is taken to have read the data up to `train.start_step`.
         position = train.start_step * train.batch_size if consumed.cursors else 0
@@ -79,23 +82,26 @@ def lineage_for(recipe: TrainRecipe, parent: StoredModel) -> Lineage:
     return replace(lineage, consumed=consumed)
 
 
-def _consumed_by_older_run(data: DataConfig, stored: Checkpoint) -> Consumed:
+def consumed_by_older_run(stored: Checkpoint, data: DataConfig | None = None) -> Consumed:
     """Open the data of a checkpoint that has no record of it: where it was if that is local, or else at `data`."""
     recipe, own = TrainRecipe.from_sections(stored.manifest.recipe), stored.data_config()
     if own.held_out.names_shards:  # which take nothing from training, and may be gone
         own = replace(own, held_out=HeldOutConfig(windows=0))
-    places = {key: getattr(data, key) for key in ("paths", "sources", "mix", "mix_base", "mix_tokenizer", "pairs")}
     is_local = not own.has_remote_shards and not any(
         is_data_set(path) for each in own.pairs.values() for path in each.paths
     )
-    for config in [own, replace(own, **places)] if is_local else [replace(own, **places)]:
+    configs = [own] if is_local else []
+    if data is not None:
+        keys = "paths", "sources", "mix", "mix_base", "mix_tokenizer", "pairs"
+        configs.append(replace(own, **{key: getattr(data, key) for key in keys}))
+    for config in configs:
         with suppress(InputError):
             tokenizer = kept_tokenizer(stored) if config.pairs else None
             facts = RunFolder(run_of(stored.path)).remote_facts()
             dataset = open_dataset(replace(recipe, data=config), tokenizer, stored, facts)
             if dataset.identity() == stored.manifest.data:
                 return dataset.consumed(stored.manifest.position + recipe.train.batch_size)
-    return Consumed()
+    return consumed_by_source(stored, replace(recipe, data=own), configs)
 
 
 def with_data_offset(recipe: TrainRecipe, parent: Checkpoint) -> TrainRecipe:

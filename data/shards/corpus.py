@@ -111,6 +111,11 @@ class Corpus(DataSet):
             identity["data.mask_documents"] = "documents end in {}, and start at multiples of {}".format(*self._packing)
         return identity
 
+    def source_digests(self, source: int) -> set[str]:
+        """Return what `identity` may hold for a source, which depends on the size of the other sources beside it."""
+        shards = self._sources[source].shards
+        return {digest([each.fingerprint for each in shards]), digest([each.ends_digest for each in shards])}
+
     def summary(self, sequences: int) -> list[str]:
         files = [len(source.shards) for source in self._sources]
         sizes = self._sizes
@@ -135,7 +140,10 @@ class Corpus(DataSet):
 
     def tokenizer_to_keep(self, of_model: KeptTokenizer) -> KeptTokenizer:
         refuse_other_tokenizer(of_model, self.tokenizer)
-        self._vocabulary.refuse_other_start(of_model)
+        # Release 0.2.0 trained models that expect a BOS on shards without one, and those may go on with them.
+        shards = (shard for source in self._sources for shard in source.shards)
+        if not any(shard.content_id in self.inherited.shard_places for shard in shards):
+            self._vocabulary.refuse_other_start(of_model)
         kept = of_model or self.tokenizer
         if kept is None or (isinstance(kept, str) and is_hub_name(kept) and self.tokenizer in (None, kept)):
             return kept

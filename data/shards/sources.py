@@ -13,8 +13,9 @@ from ..consumed import Consumed
 from ..prefetch import map_ahead
 from ..remote.facts import RemoteFacts
 from ..remote.storage import THREADS
+from ..tokenize.held_out import reduced_share
 from .listing import find_manifests, held_out_files, manifest_folder, training_files
-from .manifest import Manifest, is_held_out
+from .manifest import HELD_OUT_FOLDER, Manifest, is_held_out
 from .shard import Shard, open_shard
 from .vocabulary import Vocabulary, settle_vocabulary
 
@@ -24,6 +25,8 @@ READ_THROUGH_BYTES = 128 << 20
 HOLD_OUT_ONE_IN = 20
 #: A split by document that gives fewer windows than this is too small to measure with.
 FEWEST_SPLIT_WINDOWS = 8
+#: A corpus that begins as an ancestor's did is a selection from it if it has at most this share of its windows.
+LARGEST_SELECTION = 0.9
 T = TypeVar("T")
 
 
@@ -105,8 +108,10 @@ def open_sources(config: DataConfig, vocab_size: int | None, facts: RemoteFacts,
     withheld, length = _reserved_windows(whole, inherited), config.seq_len
     of_held_out = set(map(manifest_folder, chain(*held_out.values()))) & manifests.keys()
     if each and (resplit := resplit_among({folder: manifests[folder] for folder in of_held_out}, inherited)):
-        raise resplit_error(resplit)
+        raise resplit_error(resplit, inherited.splits[_split_of(manifests[resplit])[0]])
+    _refuse_retokenized(whole, manifests, inherited)
     if each and not named:
+        _refuse_larger_shares({folder: manifests[folder] for folder in sorted(of_held_out)}, inherited)
         # It is not known which windows of text that was tokenized again are new, so only its split can be held out.
         traceable = {
             name: source for name, source in whole.items() if not _was_retokenized(source, manifests, inherited)
@@ -142,12 +147,37 @@ def resplit_among(manifests: dict[str, Manifest], consumed: Consumed) -> str | N
     return next((folder for folder, corpus, share in splits if share > consumed.splits.get(corpus, share)), None)
 
 
-def resplit_error(folder: str) -> InputError:
+def resplit_error(folder: str, share: float | None = None) -> InputError:
+    option = "the earlier --held-out" if share is None else f"--held-out {share:g}"
     return InputError(
         f"the text in {folder} was tokenized again since the model was trained on it, and its held-out documents are "
-        "no longer new to the model. Tokenize it with the earlier --held-out, name other text in "
-        "data.held_out.paths, or set data.held_out.windows=0"
+        f"no longer new to the model. Tokenize it with {option}, or name other text in data.held_out.paths"
     )
+
+
+def _refuse_larger_shares(manifests: dict[str, Manifest], inherited: Consumed) -> None:
+    """Refuse the split of a new corpus that would have been trained on if it is a part of an ancestor's large one."""
+    limit = reduced_share(inherited.splits.values())
+    for folder, manifest in manifests.items():
+        corpus, share = _split_of(manifest)
+        if limit and share > limit and corpus not in inherited.splits:
+            raise InputError(
+                f"{folder} holds out {share:g} of its documents, but the model was trained on a corpus that held out "
+                f"only {limit:g}, so it may have been trained on them. Tokenize the text with --held-out {limit:g}. "
+                f"If the two share no text, set data.held_out.paths={folder}/{HELD_OUT_FOLDER} instead"
+            )
+
+
+def _refuse_retokenized(training: dict[str, Source], manifests: dict[str, Manifest], inherited: Consumed) -> None:
+    """Refuse a new copy of an ancestor's corpus, whose windows would be read again. A selection from it passes."""
+    for name, source in training.items():
+        sizes = [cursor.rows for cursor in inherited.cursors if cursor.shards and cursor.seq_len == source.seq_len]
+        if sizes and source.windows > LARGEST_SELECTION * min(sizes) and _was_retokenized(source, manifests, inherited):
+            raise InputError(
+                f"source {name} ({manifest_folder(source.shards[0].path)}) has text that the model was trained on, "
+                "tokenized again into other shards, so the run would repeat it. Tokenize only the new files into a "
+                "folder of their own, and name that beside the earlier shards"
+            )
 
 
 def open_held_out(config: DataConfig, vocab_size: int) -> Sources:
@@ -305,7 +335,8 @@ def _withhold(
         length, count = source.seq_len, min(each, max(1, source.windows // HOLD_OUT_ONE_IN), source.windows - 1)
         chosen[name] = _new_windows(chosen[name], length, inherited)
         has_reserved_ends = any(shard.content_id in inherited.reserved for shard in source.shards)
-        enough = 1 if _was_trained_on(source, inherited) and not has_reserved_ends else FEWEST_SPLIT_WINDOWS
+        may_be_known = _was_trained_on(source, inherited) or reduced_share(inherited.splits.values())
+        enough = 1 if may_be_known and not has_reserved_ends else FEWEST_SPLIT_WINDOWS
         if len(chosen[name]) >= min(count, enough):
             continue
         ends = []

@@ -65,7 +65,6 @@ class Vocabulary:
         Shards made elsewhere cannot be made again, so the model takes a BOS if they begin with it, and else has none.
         """
         if self.start_ids is not None:
-            self.refuse_other_start(tokenizer)
             return tokenizer
         expected = tokenizer.document_start
         start = expected

@@ -1,9 +1,17 @@
 """The share of documents that `ncp tokenize` holds out by default."""
 
+import json
+import posixpath
+from collections.abc import Iterable
+from contextlib import suppress
+
 from ...errors import InputError
 from ..config import is_remote
-from ..remote.storage import read_range
+from ..consumed import Consumed
+from ..remote.storage import read_all, read_range
+from ..shards.manifest import MANIFEST_FILE, read_manifest
 from .documents import Input
+from .tokenizer_files import is_hub_name, tokenizer_path
 
 DEFAULT_SHARE = 0.01
 #: This fills the default 256 held-out windows at 65,536 tokens each.
@@ -25,6 +33,28 @@ def default_share(inputs: list[Input], max_tokens: int | None) -> float:
         return DEFAULT_SHARE
     tokens = min(filter(None, [max_tokens, _estimated_tokens(inputs)]), default=1)
     return min(DEFAULT_SHARE, float(f"{MOST_HELD_OUT_TOKENS / tokens:.1g}"))
+
+
+def reduced_share(shares: Iterable[float]) -> float | None:
+    """Return the smallest of these shares that is below the usual one, as that of a large corpus is."""
+    return min((share for share in shares if 0 < share < DEFAULT_SHARE), default=None)
+
+
+def share_beside(tokenizer: str | None) -> float:
+    """Return the most to hold out by default, given the shards, checkpoint or export that a tokenizer comes from.
+
+    The text may be a part of their corpus, and a larger share would then hold out documents that were trained on.
+    """
+    if tokenizer is None or is_hub_name(tokenizer):
+        return DEFAULT_SHARE
+    folder, shares = posixpath.dirname(tokenizer_path(tokenizer)), []
+    with suppress(InputError):
+        if manifest := read_manifest(folder):
+            shares.append(manifest.settings.get("held_out", 0))
+    for name in MANIFEST_FILE, "lineage.json":
+        with suppress(InputError, ValueError, KeyError, TypeError):
+            shares += Consumed.from_dict(json.loads(read_all(f"{folder}/{name}"))["consumed"]).splits.values()
+    return reduced_share(shares) or DEFAULT_SHARE
 
 
 def _estimated_tokens(inputs: list[Input]) -> float | None:

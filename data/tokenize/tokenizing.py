@@ -17,7 +17,7 @@ from ..shards.manifest import DRAFT_FILE, TOKENIZER_FILE, Manifest, read_manifes
 from ..shards.parts import SAME_COMMAND, Part, inputs_digest, part_difference
 from .documents import Input, Selection
 from .encoding import encode_documents
-from .held_out import default_share
+from .held_out import default_share, share_beside
 from .stream import Bookmark, DocumentStream
 from .tokenizer import Tokenizer
 from .tokenizer_files import is_hub_name, load_tokenizer, with_eos
@@ -102,7 +102,8 @@ def _held_out_share(inputs: list[Input], settings: Settings, part: Part | None, 
     for manifest in begun:
         if manifest and manifest.shards:
             return manifest.settings["held_out"]
-    return default_share(inputs, settings.max_tokens and settings.max_tokens * (part.parts if part else 1))
+    max_tokens = settings.max_tokens and settings.max_tokens * (part.parts if part else 1)
+    return min(default_share(inputs, max_tokens), share_beside(settings.tokenizer))
 
 
 def _check_other_parts(corpus: Path, parts: dict[Part, Manifest], inputs: list[Input], manifest: Manifest) -> None:

@@ -26,8 +26,9 @@ def export(
     Example: ncp export runs/first --out exports/first --precision bf16
     """
     from ...model.storage.export import export_model
+    from ...train.datasets import consumed_by_older_run
 
-    done = export_model(model, out, precision, tokenizer, trust_code=trust_code)
+    done = export_model(model, out, precision, tokenizer, trust_code=trust_code, reconstruct=consumed_by_older_run)
     kind = READERS.get(done.model_type, f"transformers' own format for {done.model_type}")
     safe_print(f"Wrote {out}: {done.bytes / 1e6:,.1f} MB of {done.dtype} in {kind}.")
     if not done.has_tokenizer:

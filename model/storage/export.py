@@ -24,7 +24,7 @@ from ..weights import Weights, parameter_shapes
 from . import ncp_olmo3, ncp_pretrain
 from .card import model_card
 from .folder import CONFIG, INDEX, Format, ModelFolder, format_for
-from .lineage import write_lineage
+from .lineage import Reconstruct, unknown_sources, write_lineage
 from .loading import context_length, dtype_of, open_model, verify_weights
 from .staging import filling
 from .stored_config import MODELLING, read_json
@@ -50,8 +50,12 @@ def export_model(
     tokenizer: str | None = None,
     shard_bytes: int = SHARD_BYTES,
     trust_code: bool = False,
+    reconstruct: Reconstruct = unknown_sources,
 ) -> Exported:
-    """Write a model into `out`, which must be a new or empty folder. By default each tensor keeps its type."""
+    """Write a model into `out`, which must be a new or empty folder. By default each tensor keeps its type.
+
+    `reconstruct` works out what a run from before version 3 has read.
+    """
     out = Path(out).expanduser().resolve()
     dtype = dtype_of(precision) if precision else None
     stored = open_model(name, trust_code)
@@ -64,7 +68,7 @@ def export_model(
             exported = write_folder(folder, config, stored, context, ids, dtype, shard_bytes, loaded)
             if isinstance(stored, ModelFolder) and (stored.path / GENERATION_FILE).exists():
                 _keep_generation_settings(stored.path / GENERATION_FILE, folder / GENERATION_FILE)
-            write_lineage(folder, stored)
+            write_lineage(folder, stored, reconstruct)
             card = model_card(stored, _exported(config), exported.model_type, exported.has_tokenizer)
             (folder / "README.md").write_text(redact(card), encoding="utf-8")
     except (OSError, SafetensorError) as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from ...data.consumed import Consumed
+from ...data.consumed import Consumed, Cursor
 from ...errors import InputError
 from ...settings import require
 from .base import places_of
@@ -30,8 +30,16 @@ _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 Reconstruct = Callable[[Checkpoint], Consumed]
 
 
+def unknown_sources(stored: Checkpoint) -> Consumed:
+    """Return the names of a run's sources without their contents. That keeps a branch from repeating their order."""
+    recipe = stored.manifest.recipe
+    matches = (re.fullmatch(r"(shards of source |data\.pairs\.)(.+)", key) for key in stored.manifest.data)
+    seq_len = 0 if recipe["data"].get("pairs") else recipe["data"]["seq_len"]
+    return Consumed(tuple(Cursor(seq_len, (), recipe["run"]["seed"], match[2], 1) for match in matches if match))
+
+
 def lineage_of(
-    stored: StoredModel, reconstruct: Reconstruct = lambda _: Consumed(), descendants: frozenset[str] = frozenset()
+    stored: StoredModel, reconstruct: Reconstruct = unknown_sources, descendants: frozenset[str] = frozenset()
 ) -> Lineage:
     """Return the lineage that a run inherits if it starts from this model."""
     if not isinstance(stored, Checkpoint):
@@ -44,8 +52,8 @@ def lineage_of(
     return replace(before, stages=(*before.stages, _stage_of(stored)), consumed=consumed)
 
 
-def write_lineage(folder: Path, stored: StoredModel) -> None:
-    if (lineage := lineage_of(stored)).stages:
+def write_lineage(folder: Path, stored: StoredModel, reconstruct: Reconstruct) -> None:
+    if (lineage := lineage_of(stored, reconstruct)).stages:
         content = json.dumps({"version": LINEAGE_VERSION} | asdict(lineage))
         (folder / LINEAGE_FILE).write_text(content + "\n", encoding="utf-8")
 

@@ -12,6 +12,7 @@ from huggingface_hub import ModelCard
 from runs import overrides, rows, run, saved_steps, small_recipe
 from stored_models import command, family_model
 
+from ncp.data.tokenize import held_out
 from ncp.errors import InputError
 from ncp.launch.recipe import load_recipe
 from ncp.model import export_model, load_model
@@ -113,8 +114,8 @@ def test_held_out_documents_shorter_than_a_row_are_validated_on_in_shorter_rows(
     assert json.loads(command("eval", branch, "--json"))["losses"]["held out"]["loss"] == pytest.approx(
         rows(branch)[-1]["val/ntp"], abs=1e-5
     )
-    held_out = dataset_of_run(open_model(branch), "").held_out(0, 1).tokens
-    assert held_out.tolist() == dataset_of_run(open_model(parent), "").held_out(0, 1).tokens.tolist()
+    tokens = dataset_of_run(open_model(branch), "").held_out(0, 1).tokens
+    assert tokens.tolist() == dataset_of_run(open_model(parent), "").held_out(0, 1).tokens.tolist()
 
 
 def test_a_corpus_with_a_larger_held_out_share_is_refused_anywhere(text, tmp_path):
@@ -128,6 +129,39 @@ def test_a_corpus_with_a_larger_held_out_share_is_refused_anywhere(text, tmp_pat
         run(tmp_path / "0.5", tmp_path / "run", keys)
     with pytest.raises(InputError, match="cannot stand for unseen text"):
         command("eval", tmp_path / "export", "--shards", tmp_path / "0.5")
+
+
+def test_a_part_of_a_large_corpus_holds_out_no_document_that_was_trained_on(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = (text / "notes.jsonl").read_text().splitlines(keepends=True)
+    Path("first.jsonl").write_text("".join(lines[:200]))
+    Path("last.jsonl").write_text("".join(lines[200:]))
+    with monkeypatch.context() as patch:
+        patch.setattr(held_out, "MOST_HELD_OUT_TOKENS", (text / "notes.jsonl").stat().st_size / 4 * 0.005)
+        command("tokenize", text / "notes.jsonl", "--tokenizer", text / "shards", "--out", "all")
+    parent = run("all", "parent", SHORT | PLAIN | {"model.vocab_size": None})
+    export_model(parent, "export")
+    keys = SHORT | {"train.init_from": "export", "model.vocab_size": None}
+    for name, tokenizer in ("first", "all"), ("last", "export"):
+        command("tokenize", f"{name}.jsonl", "--tokenizer", tokenizer, "--out", name)
+        assert json.loads(Path(name, "manifest.json").read_text())["settings"]["held_out"] == 0.005
+        dataset = dataset_of(small_recipe(name, "branch", keys))
+    trained = Path("all/part-000000.npy").read_bytes()
+    assert {row.astype("<u2").tobytes() in trained for row in dataset.held_out(0, 1).tokens} == {False}
+    command("tokenize", "last.jsonl", "--tokenizer", text / "shards", "--out", "larger")
+    with pytest.raises(InputError, match=r"Tokenize the text with --held-out 0\.005"):
+        run("larger", "branch", keys)
+    assert dataset_of(small_recipe("larger", "branch", keys | {"data.held_out.paths": "larger/held-out"})).rows
+
+
+def test_a_corpus_that_was_tokenized_again_with_another_file_is_refused(text, tmp_path):
+    (more := tmp_path / "more.jsonl").write_text(json.dumps({"text": "salt pan " * 100}) + "\n")
+    command("tokenize", text / "notes.jsonl", more, "--tokenizer", text / "shards", "--out", tmp_path / "grown")
+    command("tokenize", more, "--tokenizer", text / "shards", "--out", tmp_path / "new")
+    keys = SHORT | {"train.init_from": text / "short", "data.seq_len": 16, "model.vocab_size": None}
+    with pytest.raises(InputError, match="Tokenize only the new files into a folder of their own"):
+        run(tmp_path / "grown", tmp_path / "run", keys)
+    assert dataset_of(small_recipe(f"[{text / 'shards'},{tmp_path / 'new'}]", tmp_path / "run", keys)).rows
 
 
 def test_a_folder_that_was_split_again_since_an_unrecorded_run_is_refused(tmp_path, monkeypatch):
