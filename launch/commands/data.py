@@ -71,7 +71,7 @@ def _show_rows(corpus: "Corpus", position: int, rows: list[int], shown: int) -> 
 
 def _show_pairs(pairs: "Pairs", position: int, rows: list[int], shown: int | None) -> None:
     for row in rows:
-        source, (ids, cut, _) = pairs.pair(position + row)
+        source, (ids, cut, *_) = pairs.pair(position + row)
         safe_print(f"row {row}  source {pairs.source_names[source]}  {len(ids):,} tokens")
         for name, part, previous in ("prompt", ids[:cut], None), ("response", ids[cut:], int(ids[cut - 1])):
             text = pairs.tokenizer.decode(part[:shown].tolist(), previous)
