@@ -1,19 +1,13 @@
 """The sections of a recipe that every kind of run has."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ..settings import at_least, one_of, positive, require
-
-#: The spellings that OmegaConf accepts for the other Boolean keys.
-_BOOLEANS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "n", "off", "0"), False
-)
+from ..settings import NotesAssignments, at_least, one_of, positive, require
 
 
 @dataclass
-class RunConfig:
+class RunConfig(NotesAssignments):
     #: Names the run in reports and in W&B; null means the recipe's file name.
     name: str | None = None
     #: The run folder; null means runs/NAME.
@@ -26,7 +20,7 @@ class RunConfig:
 
 
 @dataclass
-class TrainConfig:
+class TrainConfig(NotesAssignments):
     #: Optimiser steps in the whole run. It may be raised to extend a run.
     steps: int = 1000
     #: A budget in place of `steps`, such as 10e9: the fewest steps of `batch_size` x `data.seq_len` that hold it.
@@ -39,7 +33,7 @@ class TrainConfig:
     micro_batch_size: int | str | None = None
     #: Start from this model, run or checkpoint, and take its architecture and tokenizer.
     init_from: str | None = None
-    #: What `init_from` gives: `weights`, also the `optimizer` state, or also its `progress` (step and data position).
+    #: What `init_from` gives: `weights`, also the `optimizer` state, or also its `progress` (step and token count).
     init_with: str = "weights"
     #: Run the code that `init_from` brings for parts of its own. Code that this recipe names needs no trust.
     trust_code: bool = False
@@ -67,15 +61,6 @@ class TrainConfig:
     reshard: bool | str = "auto"
     #: End the job when a rank makes no progress for this long.
     timeout_minutes: float = 30.0
-
-    def __post_init__(self) -> None:
-        # A recipe's values arrive as text, and OmegaConf does not convert a key that may also be text.
-        for name in "micro_batch_size", "shard_size":
-            if isinstance(value := getattr(self, name), str):
-                with suppress(ValueError):
-                    setattr(self, name, int(value))
-        if isinstance(self.reshard, str):
-            self.reshard = _BOOLEANS.get(self.reshard.lower(), self.reshard)
 
     def compiles_on(self, device_type: str) -> bool:
         return device_type == "cuda" and self.kernels == "auto" if self.compile is None else self.compile
@@ -151,7 +136,7 @@ class LossConfig:
 
 
 @dataclass
-class OptimConfig:
+class OptimConfig(NotesAssignments):
     #: `muon` (Muon for the blocks' matrices and AdamW for the rest) or `adamw`.
     name: str = "muon"
     #: Peak learning rate.
@@ -224,6 +209,8 @@ class CheckpointConfig:
     keep: int | None = 2
     #: Save every this many steps and keep those for good; null for none.
     milestone_every: int | None = None
+    #: Also keep for good the last step at the peak learning rate, from which a branch can anneal or train longer.
+    milestone_before_decay: bool = False
 
     def check(self) -> None:
         at_least("checkpoint", self, 1, "every", "keep", "milestone_every")

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ...errors import InputError
 from ..config import DataConfig, is_remote
+from ..consumed import Consumed
 from ..dataset import Batch, DataSet, KeptTokenizer, share, short_count
 from ..packing import document_spans, pack_windows
 from ..prefetch import map_ahead
@@ -30,30 +32,48 @@ BATCHES_AHEAD = 2
 class Corpus(DataSet):
     """The windows of a recipe's shards. `known` is the `remote_facts` of an earlier one.
 
-    Under document masks, each document starts at a multiple of `chunk`.
+    Under document masks, each document starts at a multiple of `chunk`. `inherited` is what the model has read.
     """
 
     def __init__(
-        self, config: DataConfig, seed: int, vocab_size: int | None, known: dict[str, Any] | None = None, chunk: int = 1
+        self,
+        config: DataConfig,
+        seed: int,
+        vocab_size: int | None,
+        known: dict[str, Any] | None = None,
+        chunk: int = 1,
+        inherited: Consumed | None = None,
     ) -> None:
         if config.pairs:
             raise InputError("this needs token shards, and the recipe has data.pairs")
         config.check()
+        inherited = inherited or Consumed()
         for facts in (RemoteFacts(known), RemoteFacts()):
-            opened = open_sources(config.absolute(), vocab_size, facts)
+            opened = open_sources(config.absolute(), vocab_size, facts, inherited)
             if facts.still_hold():
                 break
         self.remote_facts = facts.to_dict()
-        self.vocab_size = opened.vocabulary.size
+        self._vocabulary, self.vocab_size = opened.vocabulary, opened.vocabulary.size
         self.tokenizer = opened.vocabulary.tokenizer
         self.eos_id, self._named_tokenizer = opened.vocabulary.eos_id, opened.vocabulary.named
         self._sources = list(opened.training.values())
-        self._set_order(config, seed, {name: source.windows for name, source in opened.training.items()})
+        self._order_sources(config, seed, {name: each.contents for name, each in opened.training.items()}, inherited)
+        self._splits = opened.splits
         self._remote = any(is_remote(shard.path) for source in self._sources for shard in source.shards)
         self._packing = (self._end_of_documents(config), chunk) if config.mask_documents else None
 
         held_out = [Window(index, *place) for index, places in enumerate(opened.held_out.values()) for place in places]
-        super().__init__(list(opened.held_out), self._packed(self.read(held_out)))
+        length = opened.held_out_length
+        super().__init__(list(opened.held_out), self._packed(read_windows(held_out, length, self.vocab_size)))
+
+    def _with_details(self, own: Consumed) -> Consumed:
+        reserved = {
+            shard.content_id: kept * self.seq_len
+            for source in self._sources
+            for shard, kept in zip(source.shards, source.counts, strict=True)
+            if kept < shard.tokens // self.seq_len
+        }
+        return replace(own, reserved=reserved, splits=self._splits)
 
     def _end_of_documents(self, config: DataConfig) -> int:
         eos_id = self.eos_id if config.eos_id is None else config.eos_id
@@ -91,6 +111,11 @@ class Corpus(DataSet):
             identity["data.mask_documents"] = "documents end in {}, and start at multiples of {}".format(*self._packing)
         return identity
 
+    def source_digests(self, source: int) -> set[str]:
+        """Return what `identity` may hold for a source, which depends on the size of the other sources beside it."""
+        shards = self._sources[source].shards
+        return {digest([each.fingerprint for each in shards]), digest([each.ends_digest for each in shards])}
+
     def summary(self, sequences: int) -> list[str]:
         files = [len(source.shards) for source in self._sources]
         sizes = self._sizes
@@ -105,7 +130,7 @@ class Corpus(DataSet):
             f"{short_count(read * self.seq_len):>8}  {read / max(sequences, 1):>6.1%}  {read / size:>8.4g}"
             for name, shards, size, read in entries
         ]
-        lines.append(f"held out: {len(self._held_out.tokens):,} windows of {self.seq_len:,} tokens")
+        lines.append("held out: {:,} windows of {:,} tokens".format(*self._held_out.tokens.shape))
         if self._packing is not None:
             lines.append(f"documents end in id {self._packing[0]}")
         if (real := self._held_out.real) is not None and real.size:
@@ -115,6 +140,10 @@ class Corpus(DataSet):
 
     def tokenizer_to_keep(self, of_model: KeptTokenizer) -> KeptTokenizer:
         refuse_other_tokenizer(of_model, self.tokenizer)
+        # Release 0.2.0 trained models that expect a BOS on shards without one, and those may go on with them.
+        shards = (shard for source in self._sources for shard in source.shards)
+        if not any(shard.content_id in self.inherited.shard_places for shard in shards):
+            self._vocabulary.refuse_other_start(of_model)
         kept = of_model or self.tokenizer
         if kept is None or (isinstance(kept, str) and is_hub_name(kept) and self.tokenizer in (None, kept)):
             return kept
@@ -123,6 +152,7 @@ class Corpus(DataSet):
             tokenizer = tokenizer.extended_by(fetched(self.tokenizer))
         if named := self._named_tokenizer:
             tokenizer = tokenizer.extended_by(fetched(named), takes_template=True)
+        tokenizer = self._vocabulary.with_start_of(self._sources[0].shards[0], tokenizer)
         eos_id = self._ending(tokenizer)
         if eos_id is None or (of_model and tokenizer.eos_id is not None):
             return tokenizer.stopping_at([eos_id])

@@ -60,9 +60,18 @@ def test_a_base_is_found_after_a_move_and_missed_in_a_message(shards, pretrained
     export_model(pretrained, tmp_path / "here" / "model")
     adapt(shards, tmp_path / "here" / "model", tmp_path / "here" / "run")
     there = (tmp_path / "here").rename(tmp_path / "there")
+    shutil.rmtree(there / "run" / "base")  # Runs before version 3 kept no copy of a model folder.
     assert open_base(open_model(there / "run")).path == there / "model"
     (there / "model").rename(tmp_path / "model")
     with pytest.raises(InputError, match=r"no longer there.*ln -s NEW_PLACE"):
         open_base(open_model(there / "run"))
     (there / "run" / "base").symlink_to(tmp_path / "model")
     assert open_base(open_model(there / "run")).path == tmp_path / "model"
+
+
+def test_a_run_outlasts_the_overwriting_of_its_base_folder(shards, pretrained, adapted, tmp_path):
+    export_model(pretrained, tmp_path / "model")
+    adapt(shards, tmp_path / "model", tmp_path / "run", stop_at=1)
+    export_model(adapted, tmp_path / "other")
+    shutil.copytree(tmp_path / "other", tmp_path / "model", dirs_exist_ok=True)
+    assert_same_run(adapt(shards, tmp_path / "model", tmp_path / "run"), adapted)
