@@ -15,6 +15,7 @@ from ...model.storage.checkpoint import Checkpoint, Damaged, checkpoints_in
 from ...model.user_code import code_files, stored_name
 from ...settings import require
 from ...train.folder import RunFolder
+from ...train.recipe import TrainRecipe
 from ...train.resuming import refuse_changes, resumed_recipe
 from ..config import Recipe
 from ..recipe import resolved_yaml
@@ -70,9 +71,10 @@ def submit(recipe: Recipe, dry_run: bool = False, check: bool = False) -> str:
     require(data.paths or data.sources or data.mix or data.pairs, "the recipe names no shards: set data.paths")
     run = RunFolder(str(recipe.run.dir))
     run.check_is_ours()
-    if not check:
-        refuse_before_queuing(recipe, run)
     recipe = deepcopy(recipe)
+    if not check:
+        # The job's recipe states every key, so it could not tell a bundled recipe's new milestones from the user's.
+        recipe.checkpoint = refuse_before_queuing(recipe, run).checkpoint
     for part in recipe.model.parts.values():
         part.file = str(job / stored_name(part))
     if check:
@@ -101,9 +103,11 @@ def submit(recipe: Recipe, dry_run: bool = False, check: bool = False) -> str:
         raise
 
 
-def refuse_before_queuing(recipe: Recipe, run: RunFolder) -> None:
-    """What the job would refuse to resume, without the wait."""
+def refuse_before_queuing(recipe: Recipe, run: RunFolder) -> TrainRecipe:
+    """Refuse what the job would refuse to resume, without the wait, and return the recipe that it would resume with."""
     if saved := checkpoints_in(run.checkpoints):
         with suppress(Damaged):  # the job will go back to an earlier one
             stored = Checkpoint(saved[max(saved)])
-            refuse_changes(resumed_recipe(recipe, stored), stored)
+            refuse_changes(resumed := resumed_recipe(recipe, stored), stored)
+            return resumed
+    return recipe

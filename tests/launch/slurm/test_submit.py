@@ -17,6 +17,7 @@ from ncp.launch.cli import app
 from ncp.launch.recipe import load_recipe
 from ncp.launch.slurm.submit import is_queued, queued_job, submit
 from ncp.train.folder import RunFolder
+from ncp.train.loop import train
 
 AWKWARD = """a "b" it's $HOME $(touch oops) `touch oops` ${x} #1 100%"""
 STAND_INS = {
@@ -446,3 +447,14 @@ def test_the_warning_fits_a_time_limit_from_the_environment(job, tmp_path, monke
     monkeypatch.setenv("SBATCH_TIMELIMIT", "8")
     assert "--signal=B:USR1@120" in directives((job() / "job.sbatch").read_text())
     assert variables(tmp_path / "environment")["SBATCH_TIMELIMIT"] == "8"
+
+
+def test_a_resubmitted_run_takes_no_milestones_that_its_bundled_recipe_has_gained(shards, tmp_path, fake_slurm):
+    arguments = overrides(shards, tmp_path / "run", {"data.tokenizer": None, "train.stop_at": 1})
+    train(
+        load_recipe(
+            "ncp-190m", [*arguments, "checkpoint.milestone_every=null", "checkpoint.milestone_before_decay=false"]
+        )
+    )
+    submit(load_recipe("ncp-190m", [*arguments, "train.stop_at=2"]))
+    assert train(load_recipe(tmp_path / "run/jobs/1/recipe.yaml", ["launch.nproc=1"])) == 2
