@@ -11,7 +11,8 @@ import numpy as np
 
 from ...errors import InputError
 from ..config import PairsConfig
-from ..tokenize.documents import Input, Record, Selection, checked, find_inputs
+from ..tokenize.documents import Input, Selection, find_inputs
+from ..tokenize.records import Record, checked
 from ..tokenize.tokenizer import Tokenizer, new_backend, shared_length, with_start
 from .spelling import as_in_python, as_written
 from .template import Template

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ..tokenize.documents import JsonNumber
+from ..tokenize.records import JsonNumber
 
 
 def as_written(value: Any, field: str) -> str | None:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from ...errors import InputError
 from ..shards.manifest import digest
-from .documents import Input, Record
+from .documents import Input
+from .records import Record
 from .thinning import thinned
 
 #: How much text a new tokenizer learns from, and the least number of inputs that it is drawn from.

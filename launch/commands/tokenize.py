@@ -17,7 +17,8 @@ from ...redaction import safe_print
 
 if TYPE_CHECKING:
     from ...data.shards.manifest import Manifest
-    from ...data.tokenize.documents import Input, Record
+    from ...data.tokenize.documents import Input
+    from ...data.tokenize.records import Record
     from ...data.tokenize.stream import Bookmark
 
 LOG_SECONDS = 30.0

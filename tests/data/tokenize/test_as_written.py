@@ -165,7 +165,7 @@ def test_a_data_set_of_parquet_is_read_on_the_calling_thread_and_only_as_far_as_
             reads.append((threading.get_ident(), size))
             return super().read(size)
 
-    monkeypatch.setattr("ncp.data.tokenize.documents.open_stream", Watched)
+    monkeypatch.setattr("ncp.data.tokenize.records.open_stream", Watched)
     (part,) = find_inputs([f"hf:{path.parent}"], Selection(), "")[0]
     assert next(part.records()).text == texts[0]
     assert {thread for thread, _ in reads} == {threading.get_ident()}

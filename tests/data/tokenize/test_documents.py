@@ -13,7 +13,7 @@ import zstandard
 from data_hub import NAME, handler_for
 from data_shards import documents_in
 
-from ncp.data.tokenize import documents
+from ncp.data.tokenize import records
 from ncp.errors import InputError
 
 
@@ -94,7 +94,7 @@ def test_blank_lines_and_blank_documents_are_passed_over(tmp_path, run_tokenize)
     ids=range(8),
 )
 def test_a_bad_record_is_named_by_file_and_line_or_skipped(tmp_path, run_tokenize, monkeypatch, line, cause):
-    monkeypatch.setattr(documents, "MAX_DOCUMENT_CHARACTERS", 2000)
+    monkeypatch.setattr(records, "MAX_DOCUMENT_CHARACTERS", 2000)
     (tmp_path / "a.jsonl").write_bytes(lines(["one"]) + b"\n" + line + b"\n" + lines(["two"]))
     with pytest.raises(InputError, match=rf"a\.jsonl, line 3: {cause}"):
         run_tokenize(tmp_path / "a.jsonl")
@@ -107,7 +107,7 @@ def test_a_bad_record_is_named_by_file_and_line_or_skipped(tmp_path, run_tokeniz
     [
         (b"fine\ncaf\xe9", "a.txt, line 2: not UTF-8"),
         ("text".encode("utf-16-le"), "a.txt, line 1: not UTF-8"),
-        (b"x" * (documents.MAX_DOCUMENT_CHARACTERS + 1), "a.txt: over the limit of 16,777,216"),
+        (b"x" * (records.MAX_DOCUMENT_CHARACTERS + 1), "a.txt: over the limit of 16,777,216"),
         (b" \n", "hold no text"),
     ],
     ids=range(4),
