@@ -450,7 +450,9 @@ def test_the_warning_fits_a_time_limit_from_the_environment(job, tmp_path, monke
 
 
 def test_a_resubmitted_run_takes_no_milestones_that_its_bundled_recipe_has_gained(shards, tmp_path, fake_slurm):
-    arguments = overrides(shards, tmp_path / "run", {"data.tokenizer": None, "train.stop_at": 1})
+    arguments = overrides(
+        shards, tmp_path / "run", {"data.tokenizer": None, "train.stop_at": 1, "train.kernels": "torch"}
+    )
     train(
         load_recipe(
             "ncp-190m", [*arguments, "checkpoint.milestone_every=null", "checkpoint.milestone_before_decay=false"]
