@@ -30,9 +30,7 @@ def _scheduled(recipe: TrainRecipe, step: int) -> float:
     end = optim.schedule_steps or recipe.train.steps
     if step <= optim.warmup_steps:
         return step / optim.warmup_steps
-    start = optim.warmup_steps
-    if optim.schedule == "wsd":
-        start = max(start, end - round(optim.decay_fraction * end))
+    start = recipe.last_step_before_decay
     done = min(max(step - start, 0) / max(end - start, 1), 1)
     left = (1 + math.cos(math.pi * done)) / 2 if optim.schedule == "cosine" else 1 - done
     return optim.final_lr_fraction + (1 - optim.final_lr_fraction) * left
